@@ -1,0 +1,1 @@
+"""Long-context attention research on JAX and Flax."""
