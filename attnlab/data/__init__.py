@@ -1,0 +1,1 @@
+"""Text in, batches out: sources, tokenizers, the token cache and packing."""

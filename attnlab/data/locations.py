@@ -1,0 +1,53 @@
+"""Tells a local path from a name on the Hugging Face Hub."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from attnlab.errors import InputError, suggest
+
+_FILE_ENDINGS = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether `name` reads as owner/name, and not as a path, mistyped or not."""
+    return (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) is not None
+        and not os.path.isdir(name.partition("/")[0])
+        and not name.lower().endswith(_FILE_ENDINGS)
+    )
+
+
+def existing_path(name: str, setting: str) -> Path:
+    """The file or folder that `setting` names."""
+    path = Path(os.path.expanduser(name))
+    if os.path.exists(path):
+        return path
+    neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
+    hint = suggest(path.name, neighbours)
+    if not hint.startswith("Did you mean"):
+        hint = "Give a file, a folder, or a Hub name in the form owner/name."
+    raise InputError(f"{setting}: the path {path.absolute()} does not exist. {hint}")
+
+
+@contextmanager
+def silenced(*libraries: str) -> Iterator[None]:
+    """Holds back these libraries' log lines. Their failures still arrive as exceptions."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, libraries)}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def cause_of(error: BaseException) -> str:
+    """One line on what went wrong. The Hub's libraries wrap the telling error in a vague one."""
+    while isinstance(error.__cause__, Exception) and str(error.__cause__):
+        error = error.__cause__
+    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

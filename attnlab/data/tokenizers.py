@@ -1,0 +1,215 @@
+"""Text to ids and back: UTF-8 bytes, or any Hugging Face tokenizer.json."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import batched, chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+from jaxtyping import Int
+
+from attnlab.data.locations import cause_of, existing_path, is_hub_name, silenced
+from attnlab.errors import InputError
+
+type Ids = Int[np.ndarray, "tokens"]
+
+# A long text is encoded in sections of about this many characters: the library needs over 100 bytes for each.
+SECTION = 1 << 15
+_CONTEXT = 256
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_USUAL_START_TOKENS = ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[CLS]")
+_ADDED_START_TOKEN = "<|start|>"
+
+
+class Tokenizer(ABC):
+    """Encoding adds no special tokens, and text that spells one stays text."""
+
+    name: str
+    vocab_size: int
+    start_id: int
+    fingerprint: str
+
+    def encode(self, text: str) -> Ids:
+        return np.concatenate([np.empty(0, np.int32), *self.encode_stream([text])])
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
+        """The ids of many short texts, end to end, and how many each has."""
+
+    @abstractmethod
+    def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
+        """The ids of one text of any length, which arrives in chunks that may end anywhere."""
+
+    @abstractmethod
+    def decode(self, ids: Ids | Sequence[int]) -> str:
+        """The text of `ids`, without special tokens."""
+
+    @abstractmethod
+    def pieces(self, ids: Ids | Sequence[int]) -> list[str]:
+        """One string to display for each id."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes the files, if any, from which `load_tokenizer` makes this tokenizer again, offline."""
+
+
+class ByteTokenizer(Tokenizer):
+    name = fingerprint = "bytes"
+    vocab_size = 257
+    start_id = 256
+
+    def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
+        encoded = [text.encode() for text in texts]
+        return np.frombuffer(b"".join(encoded), np.uint8).astype(np.int32), np.fromiter(map(len, encoded), np.int64)
+
+    def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
+        return (self.encode_batch([chunk])[0] for chunk in chunks)
+
+    def decode(self, ids: Ids | Sequence[int]) -> str:
+        ids = np.asarray(ids)
+        return ids[ids < self.start_id].astype(np.uint8).tobytes().decode(errors="replace")
+
+    def pieces(self, ids: Ids | Sequence[int]) -> list[str]:
+        return [
+            chr(byte) if byte < 128 else f"<{byte:02X}>" if byte < self.start_id else _ADDED_START_TOKEN
+            for byte in np.asarray(ids).tolist()
+        ]
+
+    def save(self, folder: Path) -> None:
+        """The name says it all, so there is nothing to write."""
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, name: str, definition: str, settings: dict[str, Any]) -> None:
+        """`definition` is the text of a tokenizer.json; `settings` may name its special tokens."""
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        start_id = _find_start_id(self._backend, settings)
+        if start_id is None:
+            self._backend.add_special_tokens([_ADDED_START_TOKEN])
+            start_id, definition = self._backend.token_to_id(_ADDED_START_TOKEN), self._backend.to_str()
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
+        if isinstance(self._backend.model, tokenizers.models.BPE):
+            self._backend.model.dropout = None
+        self._definition = definition
+        self.name = name
+        self.start_id = start_id
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self.fingerprint = xxhash.xxh3_128_hexdigest(f"{start_id} {definition}".encode())
+
+    def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
+        rows = self._encode(*texts)
+        return np.fromiter(chain.from_iterable(rows), np.int32), np.fromiter(map(len, rows), np.int64)
+
+    def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
+        for batch in batched(self._sections(chunks), 32):
+            rows = self._encode(*(text for text, _ in batch))
+            yield from (np.array(row[skip:], np.int32) for row, (_, skip) in zip(rows, batch, strict=True))
+
+    def decode(self, ids: Ids | Sequence[int]) -> str:
+        return self._backend.decode(np.asarray(ids).tolist())
+
+    def pieces(self, ids: Ids | Sequence[int]) -> list[str]:
+        # Decoded after another token, since many decoders drop the first token's leading space.
+        lead = self._backend.decode([self.start_id], skip_special_tokens=False)
+        pairs = [[self.start_id, token] for token in np.asarray(ids).tolist()]
+        return [text.removeprefix(lead) for text in self._backend.decode_batch(pairs, skip_special_tokens=False)]
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_bytes(self._definition.encode())
+        settings = {"bos_token": self._backend.id_to_token(self.start_id), "tokenizer_class": "PreTrainedTokenizerFast"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+    def _encode(self, *texts: str) -> list[list[int]]:
+        try:
+            return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # the library raises no narrower kind
+            raise InputError(f"The tokenizer {self.name} cannot encode this text: {cause_of(error)}.") from error
+
+    def _sections(self, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
+        """Overlapping sections, each with the count of its first tokens that the section before it gave.
+
+        The overlap absorbs whatever a tokenizer does at the start of a text, such as adding a space.
+        """
+        text, skip = "", 0
+        for chunk in chunks:
+            text, start = text + chunk, 0
+            while len(text) - start > SECTION + 3 * _CONTEXT:
+                cut, overlap, next_skip = self._find_cut(text, start + SECTION)
+                yield text[start:cut], skip
+                start, skip = cut - overlap, next_skip
+            text = text[start:]
+        yield text, skip
+
+    def _find_cut(self, text: str, near: int) -> tuple[int, int, int]:
+        """A place that no token spans, and the overlap before it in characters and in tokens."""
+        word_ends = (near + match.end() for match in re.finditer(r"\S(?=\s)", text[near : near + _CONTEXT]))
+        for cut in chain(word_ends, range(near, near + _CONTEXT)):
+            [before], [across] = (self._encode(text[cut - _CONTEXT : end]) for end in (cut, cut + _CONTEXT))
+            if across[: len(before)] == before:
+                return cut, _CONTEXT, len(before)
+        return near, 0, 0
+
+
+def _find_start_id(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> int | None:
+    """BOS, else EOS, else CLS: as the settings name it, or else by its usual spelling."""
+    for role in ("bos", "eos", "cls"):
+        token, token_id = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
+        if isinstance(token, dict):
+            token = token.get("content")
+        if isinstance(token, str) and (named_id := backend.token_to_id(token)) is not None:
+            return named_id
+        if isinstance(token_id, int) and token_id >= 0 and backend.id_to_token(token_id) is not None:
+            return token_id
+    special = {token.content: index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+    return next((special[token] for token in _USUAL_START_TOKENS if token in special), None)
+
+
+def _download(name: str) -> Path:
+    """The tokenizer.json of a Hub model, with its settings beside it. Files on disk are not asked for again."""
+    import huggingface_hub as hub
+
+    try:
+        with silenced("huggingface_hub"), hub.utils.disable_progress_bars():
+            for file in ("tokenizer.json", *_SETTINGS_FILES):
+                if hub.try_to_load_from_cache(name, file) is None:
+                    with suppress(hub.errors.RemoteEntryNotFoundError):
+                        hub.hf_hub_download(name, file)
+    except Exception as error:  # the Hub's client, its HTTP library and the disk each have their own kinds
+        raise InputError(
+            f"Data.tokenizer: the path {name} does not exist, and the Hub gave no model of that name: "
+            f"{cause_of(error)}. Check the name and the network, or give a folder that holds tokenizer.json."
+        ) from error
+    path = hub.try_to_load_from_cache(name, "tokenizer.json")
+    if not isinstance(path, str):
+        raise InputError(f"Data.tokenizer: the Hub model {name} has no tokenizer.json. Choose one that has.")
+    return Path(path)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """`name` is "bytes", a Hub model, a folder that holds tokenizer.json, or that file."""
+    if name == "bytes":
+        return ByteTokenizer()
+    path = _download(name) if is_hub_name(name) else existing_path(name, "Data.tokenizer (unless it is 'bytes')")
+    if path.is_dir():
+        path /= "tokenizer.json"
+    settings: dict[str, Any] = {}
+    reading = path
+    try:
+        for reading in filter(Path.exists, map(path.with_name, _SETTINGS_FILES)):
+            settings = json.loads(reading.read_bytes()) | settings
+        reading = path
+        return HuggingFaceTokenizer(name, path.read_text(encoding="utf-8-sig"), settings)
+    except Exception as error:  # the library raises no narrower kind
+        raise InputError(
+            f"Cannot read {reading} as part of a tokenizer: {cause_of(error)}. "
+            "Set Data.tokenizer to 'bytes', a Hub model, or a folder that holds a Hugging Face tokenizer.json."
+        ) from error
