@@ -36,7 +36,7 @@ _CLOCK_STEP_NS = 2 * 10**9  # the coarsest that file systems keep times
 
 class Stored(NamedTuple):
     tokens: UInt[np.ndarray, "stream"]
-    index: Shaped[np.ndarray, "documents"]  # of RECORD
+    records: Shaped[np.ndarray, "documents"]  # of RECORD
 
 
 def tokenise(source: Source, tokenizer: Tokenizer) -> list[Stored]:
@@ -126,6 +126,7 @@ def _build(entry: Path, source: Source, tokenizer: Tokenizer, dtype: np.dtype, s
     for leftover in (entry, partial):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()
+    logger.info("Tokenising %s, once, into %s", source.name, entry)
     try:
         write_tokens(partial, source, tokenizer, dtype)
         if _stamps(source.files) != stamps:

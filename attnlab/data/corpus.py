@@ -108,7 +108,7 @@ def _load_splits(data: Data, tokenizer: Tokenizer, paired: bool) -> tuple[list[C
     whole = _load(source, tokenizer)
     hashes = whole[0]._index["hash"]
     if (hashes != hashes[0]).any():
-        held = _hold_out(hashes, sum(corpus._index["length"] for corpus in whole), data.validation_share)
+        held = _hold_out(hashes, np.sum([corpus._index["length"] for corpus in whole], axis=0), data.validation_share)
         return [_select(corpus, ~held) for corpus in whole], [_select(corpus, held) for corpus in whole]
     if paired or whole[0].offsets[1] < 3:
         raise InputError(

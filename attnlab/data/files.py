@@ -1,6 +1,5 @@
 """Finds the data files under a path, and reads text files."""
 
-import codecs
 import gzip
 import logging
 import os
@@ -9,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from attnlab.data.locations import cause_of
 from attnlab.errors import InputError
@@ -80,11 +80,6 @@ def _entries(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield path
 
 
-def codec(encoding: str) -> str:
-    """The codec for `encoding` that drops a byte-order mark."""
-    return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-
-
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns a failure to read `path` into a message that names it."""
@@ -93,16 +88,20 @@ def reading(path: Path) -> Iterator[None]:
     except UnicodeError as error:
         raise InputError(
             f"{path} is not text in the chosen encoding: {cause_of(error)}. "
-            "Set Data.encoding to the file's own, such as 'cp1252' or 'utf-16', or save it as UTF-8."
+            "Set Data.encoding to the file's own, such as 'cp1252' or 'utf-16', or save it as UTF-8. "
+            "Unpack any archive other than gzip first."
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {cause_of(error)}. Check that it is whole and readable.") from error
 
 
+def open_text(path: Path, encoding: str) -> IO[str]:
+    return gzip.open(path, "rt", encoding=encoding) if is_gzip(path) else path.open(encoding=encoding)
+
+
 def read_text(path: Path, encoding: str) -> Iterator[str]:
     """The file's text in chunks, without a byte-order mark and with LF line ends."""
-    opener = gzip.open if is_gzip(path) else open
-    with reading(path), opener(path, "rt", encoding=encoding) as file:
+    with reading(path), open_text(path, encoding) as file:
         chunk = file.read(CHUNK).removeprefix("\ufeff")
         while chunk:
             if chunk.count("\0") > len(chunk) / 100:

@@ -109,7 +109,7 @@ class Source:
                     self.skipped[index] += 1
         if not found:
             names = " and ".join(f"{name!r} ({setting})" for setting, name in self.fields.items())
-            raise InputError(f"{self.name} holds no text: it is empty, or no row has a value for {names}.")
+            raise InputError(f"{self.name} holds no text. It is empty or, if a table, has no value for {names}.")
 
     def report_skipped(self) -> None:
         if self.skipped and self.data.source:

@@ -1,4 +1,4 @@
-"""Reads the text columns of JSON Lines, CSV and Parquet files and of Hub data sets, through `datasets`.
+"""Reads the text columns of JSON Lines, CSV and Parquet files and of Hub data sets.
 
 Importing this module imports `datasets`, which is slow: do it only when there is a table to read.
 """
@@ -14,14 +14,15 @@ import datasets
 import huggingface_hub
 import pyarrow as pa
 
-from attnlab.data.files import codec, format_of, is_gzip, read_text, reading
+from attnlab.data.files import format_of, is_gzip, open_text, read_text, reading
 from attnlab.data.locations import cause_of, silenced
 from attnlab.errors import InputError, suggest
 
 type Fields = dict[str, str]  # the setting that names each wanted column, and that name
 type Row = tuple[str | None, ...]
 
-_BATCH_ROWS = 1000
+_READ_ROWS = 1000
+_BATCH_ROWS = 64  # few, since a row may be a book
 
 
 def read_table(path: Path, fields: Fields, encoding: str, delimiter: str | None) -> Iterator[Row]:
@@ -32,12 +33,13 @@ def read_table(path: Path, fields: Fields, encoding: str, delimiter: str | None)
         with reading(path):
             if kind == ".parquet":
                 yield from _select(
-                    path, _stream(datasets.IterableDataset.from_parquet, path, batch_size=_BATCH_ROWS), fields
+                    path, _stream(datasets.IterableDataset.from_parquet, path, batch_size=_READ_ROWS), fields
                 )
             elif kind in (".csv", ".tsv"):
                 yield from _read_csv(path, fields, encoding, delimiter or ("\t" if kind == ".tsv" else ","))
             else:
-                yield from _read_json_lines(path, fields, encoding)
+                with open_text(path, encoding) as lines:
+                    yield from _read_json_lines(path, lines, fields)
     except InputError:
         raise
     except (ValueError, pa.ArrowException) as error:
@@ -78,7 +80,7 @@ def _stream(reader: Any, path: Path, **options: Any) -> Iterator[pa.Table]:
 
 
 def _read_csv(path: Path, fields: Fields, encoding: str, delimiter: str) -> Iterator[Row]:
-    options = {"sep": delimiter, "encoding": codec(encoding), "na_filter": False, "chunksize": _BATCH_ROWS}
+    options = {"sep": delimiter, "encoding": encoding, "na_filter": False, "chunksize": _READ_ROWS}
     for first_row in list(_stream(datasets.IterableDataset.from_csv, path, nrows=1, **options)):
         columns = first_row.column_names
         _require_fields(path, [name for name in columns if not name.startswith("__index_level_")], fields)
@@ -104,11 +106,11 @@ def _select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> It
         yield from zip(*columns, strict=True)
 
 
-def _read_json_lines(path: Path, fields: Fields, encoding: str) -> Iterator[Row]:
-    """Parses each line by itself: the JSON reader of `datasets` fails when rows differ in fields that we never use."""
-    tables = _stream(datasets.IterableDataset.from_text, path, encoding=codec(encoding))
+def _read_json_lines(path: Path, lines: Iterable[str], fields: Fields) -> Iterator[Row]:
+    """Not through `datasets`: it fails when a late row has a new field, and reads date-like text as a time."""
     columns: set[str] = set()
-    for number, line in enumerate((line for table in tables for line in table["text"].to_pylist()), start=1):
+    for number, line in enumerate(lines, start=1):
+        line = line.removeprefix("\ufeff").removesuffix("\n")  # files that were joined have a mark each
         if not line or line.isspace():
             continue
         try:
@@ -132,7 +134,8 @@ def _read_json_lines(path: Path, fields: Fields, encoding: str) -> Iterator[Row]
         if not columns.issuperset(fields.values()):
             columns.update(record)
         yield row
-    _require_fields(path, sorted(columns), fields)
+    parents = {name.rpartition(".")[0] for name in columns}  # null in one row, an object in another
+    _require_fields(path, sorted(columns - parents), fields)
 
 
 def _flatten(record: dict[str, Any]) -> dict[str, Any]:
@@ -155,7 +158,7 @@ def _require_fields(where: Path | str, columns: list[str], fields: Fields) -> No
         for delimiter in ";\t|,":
             if any(name in column.replace('"', "").split(delimiter) for column in columns):
                 raise InputError(f"{where} has {delimiter!r} between its columns. Set Data.delimiter to {delimiter!r}.")
-        hint = suggest(name, (column[:60] for column in columns[:50]))
+        hint = suggest(repr(name), (repr(column[:60]) for column in columns[:50]))
         raise InputError(f"{where} has no column {name!r}. Set {setting} to the one that holds the text. {hint}")
 
 

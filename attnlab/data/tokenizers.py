@@ -4,7 +4,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import batched, chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import tokenizers
 import xxhash
 from jaxtyping import Int
+from tokenizers import pre_tokenizers
 
 from attnlab.data.locations import cause_of, existing_path, is_hub_name, silenced
 from attnlab.errors import InputError
@@ -92,12 +92,14 @@ class HuggingFaceTokenizer(Tokenizer):
         start_id = _find_start_id(self._backend, settings)
         if start_id is None:
             self._backend.add_special_tokens([_ADDED_START_TOKEN])
-            start_id, definition = self._backend.token_to_id(_ADDED_START_TOKEN), self._backend.to_str()
+            start_id, definition = self._backend.get_vocab()[_ADDED_START_TOKEN], self._backend.to_str()
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
         if isinstance(self._backend.model, tokenizers.models.BPE):
             self._backend.model.dropout = None
+        else:
+            _break_special_spellings(self._backend)
         self._definition = definition
         self.name = name
         self.start_id = start_id
@@ -159,6 +161,19 @@ class HuggingFaceTokenizer(Tokenizer):
         return near, 0, 0
 
 
+def _special_tokens(backend: tokenizers.Tokenizer) -> dict[str, int]:
+    return {token.content: index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+
+
+def _break_special_spellings(backend: tokenizers.Tokenizer) -> None:
+    """Splits them after one character, since a model that looks words up (T5's) would find "</s>" in its vocabulary."""
+    if spellings := [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in _special_tokens(backend)]:
+        split = pre_tokenizers.Split(tokenizers.Regex("|".join(spellings)), "merged_with_previous")
+        backend.pre_tokenizer = (
+            pre_tokenizers.Sequence([backend.pre_tokenizer, split]) if backend.pre_tokenizer is not None else split
+        )
+
+
 def _find_start_id(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> int | None:
     """BOS, else EOS, else CLS: as the settings name it, or else by its usual spelling."""
     for role in ("bos", "eos", "cls"):
@@ -169,29 +184,23 @@ def _find_start_id(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> i
             return named_id
         if isinstance(token_id, int) and token_id >= 0 and backend.id_to_token(token_id) is not None:
             return token_id
-    special = {token.content: index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+    special = _special_tokens(backend)
     return next((special[token] for token in _USUAL_START_TOKENS if token in special), None)
 
 
 def _download(name: str) -> Path:
-    """The tokenizer.json of a Hub model, with its settings beside it. Files on disk are not asked for again."""
-    import huggingface_hub as hub
+    """A folder with the tokenizer's files of a Hub model. Without a network, it is the last download."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        with silenced("huggingface_hub"), hub.utils.disable_progress_bars():
-            for file in ("tokenizer.json", *_SETTINGS_FILES):
-                if hub.try_to_load_from_cache(name, file) is None:
-                    with suppress(hub.errors.RemoteEntryNotFoundError):
-                        hub.hf_hub_download(name, file)
+        with silenced("huggingface_hub"), disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=["tokenizer.json", *_SETTINGS_FILES]))
     except Exception as error:  # the Hub's client, its HTTP library and the disk each have their own kinds
         raise InputError(
             f"Data.tokenizer: the path {name} does not exist, and the Hub gave no model of that name: "
             f"{cause_of(error)}. Check the name and the network, or give a folder that holds tokenizer.json."
         ) from error
-    path = hub.try_to_load_from_cache(name, "tokenizer.json")
-    if not isinstance(path, str):
-        raise InputError(f"Data.tokenizer: the Hub model {name} has no tokenizer.json. Choose one that has.")
-    return Path(path)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
