@@ -1,1 +1,26 @@
 """Long-context attention research on JAX and Flax."""
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that the command line starts without JAX.
+_MODULES = {
+    "attention.attend": ("attend", "attention_weights", "Stats"),
+    "attention.documents": ("Queries",),
+    "attention.parts": ("Part", "Memory"),
+    "attention.patterns": ("Pattern", "Full", "Causal", "Window", "Strided", "Dilated", "Prefix", "TopK"),
+    "kernels.scoring": ("RelativeBias",),
+    "errors": ("InputError",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attnlab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"attnlab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

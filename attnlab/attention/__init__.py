@@ -1,0 +1,1 @@
+"""Patterns, and the path from a pattern to the kernels."""

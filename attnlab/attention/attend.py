@@ -1,0 +1,73 @@
+"""The public attention functions."""
+
+import functools
+from typing import Any, Literal, NamedTuple, overload
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention import backends, reference
+from attnlab.attention.backends import Backend
+from attnlab.attention.call import Call, prepare
+from attnlab.attention.distributed import on_each_device
+from attnlab.attention.patterns import Pattern
+
+
+class Stats(NamedTuple):
+    """From the same pass as the output. They carry no gradient."""
+
+    entropy: Float[Array, "batch heads queries"]  # bits
+    lse: Float[Array, "batch heads queries"]  # log2 of the softmax's sum
+    visible: Int[Array, "batch queries"]  # how many keys the pattern shows each query
+    observed: Any = None  # in a model, what its probe returned
+
+    @property
+    def entropy_share(self) -> Float[Array, "batch heads queries"]:
+        """Entropy over its maximum, log2(visible). 0 where a query has no choice of keys."""
+        return self.entropy / jnp.log2(jnp.maximum(self.visible, 2))[:, None]
+
+
+@overload
+def attend(q: Array, k: Array, v: Array, pattern: Pattern, *, return_stats: Literal[False] = False, **options: Any) -> Array: ...
+@overload
+def attend(q: Array, k: Array, v: Array, pattern: Pattern, *, return_stats: Literal[True], **options: Any) -> tuple[Array, Stats]: ...
+def attend(
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads dim"],
+    pattern: Pattern,
+    *,
+    backend: Backend = "auto",
+    return_stats: bool = False,
+    **options: Any,
+) -> Float[Array, "batch queries heads dim"] | tuple[Array, Stats]:
+    """Attention in which each query sees the keys that `pattern` gives it. A query that sees none gets zeros.
+
+    Args:
+        backend: "auto", "pallas", "xla" or "reference".
+        return_stats: also return `Stats`, with each query's entropy.
+        **options: any of
+            segment_ids: [batch, keys]. A run of equal ids is a document, and 0 is padding.
+            query_segment_ids: [batch, queries], where the queries are not among the keys.
+            query_offset: the first query's position, which may be traced. By default the queries come last.
+            scale: multiplies the dot products. By default 1 / sqrt(dim).
+            score_mod: an elementwise function of (score, head, query position, key position).
+            bias: added after score_mod, with gradients: [batch, heads, queries, keys] or a `RelativeBias`.
+    """
+    call = prepare(q, k, v, pattern, **options)
+    out, stats = evaluate(call, backends.choose(backend, call), return_stats)
+    return (out, stats) if return_stats else out
+
+
+@jax.jit(static_argnums=(1, 2))
+def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
+    out, lse, bits = on_each_device(functools.partial(backends.run, backend, entropy), call)
+    return out, jax.lax.stop_gradient(Stats(bits, lse, call.visible()))
+
+
+def attention_weights(
+    q: Float[Array, "batch queries heads dim"], k: Float[Array, "batch keys kv_heads dim"], pattern: Pattern, **options: Any
+) -> Float[Array, "batch heads queries keys"]:
+    """The full matrix of weights, in float32. Takes the options of `attend`."""
+    return jax.jit(reference.weights)(prepare(q, k, k, pattern, **options))[0]

@@ -1,0 +1,51 @@
+"""A part of a pattern: one range of keys for each query."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention.documents import Queries
+from attnlab.kernels.scoring import static
+
+
+class Memory(NamedTuple):
+    """Keys and values that a part brings itself, such as summaries."""
+
+    k: Float[Array, "batch rows kv_heads dim"]
+    v: Float[Array, "batch rows kv_heads dim"]
+    positions: Int[Array, "batch rows"]  # what score_mod is told
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Query `i` sees the keys `start[i] <= j < end[i]` that lie a multiple of `step` away from it.
+
+    The range is clipped to the query's document. With `memory`, it indexes that instead, and the pattern itself must
+    keep documents apart. `reach` is an optional bound on the keys seen, which helps to choose block sizes.
+    """
+
+    start: Int[Array, "#batch #queries"] | int
+    end: Int[Array, "#batch #queries"] | int
+    step: int = static(default=1)
+    reach: int | None = static(default=None)
+    memory: Memory | None = None
+
+    def clipped(self, queries: Queries, keys: int) -> "Part":
+        low, high = queries.document_start, queries.document_end
+        if self.memory is not None:
+            low, high = jnp.zeros_like(low), jnp.where(high > low, self.memory.k.shape[1], 0)
+        start = jnp.clip(self.start, low, high).astype(jnp.int32)
+        end = jnp.clip(self.end, start, high).astype(jnp.int32)
+        if self.step < max(keys, 2):
+            return dataclasses.replace(self, start=start, end=end)
+        only = queries.position % self.step  # a step this long leaves one key at most
+        return Part(jnp.clip(only, start, end), jnp.clip(only + 1, start, end), reach=1, memory=self.memory)
+
+    def rows(self, position: Int[Array, "batch queries"]) -> tuple[Array, Array]:
+        """The span among the keys that share the query's remainder, which is the span itself at step 1."""
+        first, stop = ((bound - position % self.step + self.step - 1) // self.step for bound in (self.start, self.end))
+        return first, stop

@@ -1,0 +1,129 @@
+"""Which keys each query sees."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import jax.numpy as jnp
+
+from attnlab.attention.documents import Queries
+from attnlab.attention.parts import Part
+from attnlab.errors import InputError, require_at_least
+
+MAX_LENGTH = 2**30  # sums of two positions stay inside int32
+
+
+@runtime_checkable
+class Pattern(Protocol):
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        """The ranges of keys that each query sees. No key may lie in two of them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Full:
+    """Every key of the document."""
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        return [Part(queries.document_start, queries.document_end)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Causal:
+    """The query's own key and all before it."""
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        return [Part(queries.document_start, queries.position + 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Keys less than `size` away, and the document's first `sinks` keys where they lie before those."""
+
+    size: int
+    sinks: int = 0
+    causal: bool = True
+
+    def __post_init__(self) -> None:
+        _check_counts(self, "size")
+        require_at_least(0, self, "sinks")
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        window = _neighbours(queries, self.size, self.causal)
+        if not self.sinks:
+            return [window]
+        first = queries.document_start
+        return [window, Part(first, jnp.minimum(first + self.sinks, window.start), reach=self.sinks)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Strided:
+    """Keys less than `stride` away, and those a multiple of `stride` away (Child et al. 2019)."""
+
+    stride: int
+    causal: bool = True
+
+    def __post_init__(self) -> None:
+        _check_counts(self, "stride")
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        near = _neighbours(queries, self.stride, self.causal)
+        before = Part(queries.document_start, near.start, self.stride)
+        return [near, before] if self.causal else [near, before, Part(near.end, queries.document_end, self.stride)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dilated:
+    """A window of `size` keys that lie `dilation` apart."""
+
+    size: int
+    dilation: int
+    causal: bool = True
+
+    def __post_init__(self) -> None:
+        _check_counts(self, "size", "dilation")
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        return [_neighbours(queries, self.size, self.causal, self.dilation)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefix:
+    """Causal, but every query sees the first `length` keys of its document."""
+
+    length: int
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "length")
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        first = queries.document_start
+        return [Part(first, jnp.maximum(queries.position + 1, first + min(self.length, MAX_LENGTH)))]
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK:
+    """The `k` keys that score highest. Ties go to the earliest."""
+
+    k: int
+    causal: bool = True
+
+    def __post_init__(self) -> None:
+        _check_counts(self, "k")
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        """The keys to choose from."""
+        return (Causal() if self.causal else Full()).parts(queries)
+
+
+def _neighbours(queries: Queries, size: int, causal: bool, step: int = 1) -> Part:
+    distance = min((size - 1) * step, MAX_LENGTH - 1)
+    end = queries.position + (1 if causal else distance + 1)
+    return Part(queries.position - distance, end, step, reach=size if causal else 2 * size - 1)
+
+
+def _check_counts(pattern: Pattern, *fields: str) -> None:
+    for field in fields:
+        value = getattr(pattern, field)
+        if not hasattr(value, "__index__") or not 1 <= value <= MAX_LENGTH:
+            name = f"{type(pattern).__name__}.{field}"
+            raise InputError(f"{name} must be a whole number from 1 to {MAX_LENGTH:,}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Span attention: query i sees the keys start[i] <= j < end[i]."""

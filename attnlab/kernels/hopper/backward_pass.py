@@ -1,0 +1,190 @@
+"""The backward pass: all three gradients in one sweep, with five products where two sweeps need seven.
+
+A thread block owns a tile of keys, so scores lie transposed: keys down, queries across. The copy engine sums dq in
+float32, in no fixed order.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from attnlab.kernels.blocks import query_blocks
+from attnlab.kernels.hopper import layouts
+from attnlab.kernels.hopper.inputs import Inputs, Place, modify
+from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, STAGES, TILE, WORKERS, Ref, along
+from attnlab.kernels.problem import Gradients, Problem, Upstream, crop_like
+from attnlab.kernels.scoring import Scoring
+from attnlab.kernels.softmax import LOG2_E
+
+BLOCK = 64  # queries a step
+DS_SLOTS = 4  # dq runs a step behind, and one warpgroup may be a step ahead of the other
+
+
+class Scratch(NamedTuple):
+    k: Ref
+    v: Ref  # later holds dk, then dv
+    q: Ref
+    d_out: Ref
+    statistics: Ref
+    ds: Ref
+    dq: Ref
+    keys_arrived: Ref
+    queries_arrived: Ref
+    queries_free: Ref
+    ds_written: Ref
+
+
+def backward(problem: Problem, upstream: Upstream) -> Gradients:
+    padded = problem.padded(BLOCK, TILE, layouts.DIM_MULTIPLE)
+    (batch, keys, kv_heads, dim), dtype = padded.k.shape, padded.k.dtype
+    visits = query_blocks(padded.start, padded.end, keys, TILE, BLOCK)
+    inputs = Inputs.of(padded, layouts.visit_table(visits, padded.q.shape[1] // BLOCK))
+    dq_sum = jax.new_ref(jnp.zeros(padded.q.shape, jnp.float32))
+
+    def kernel(inputs: Inputs, upstream: Upstream, dk: Ref, dv: Ref, *buffers: Ref) -> None:
+        place, scratch = inputs.place(lax.axis_index("head"), kv_heads, lax.axis_index("tile")), Scratch(*buffers)
+        pl.when(place.worker == WORKERS)(lambda: _load(inputs, upstream, scratch, place))
+        compute = functools.partial(_compute, inputs, (dq_sum, dk, dv), scratch, place, problem.scoring)
+        pl.when(place.worker < WORKERS)(compute)
+
+    tile, blocks = layouts.tiled_smem((TILE, dim), dtype), layouts.tiled_smem((STAGES, BLOCK, dim), dtype)
+    scratch = Scratch(
+        k=tile,
+        v=tile,
+        q=blocks,
+        d_out=blocks,
+        statistics=plgpu.SMEM((STAGES, 2, BLOCK), jnp.float32),
+        ds=layouts.tiled_smem((DS_SLOTS, TILE, BLOCK), dtype),
+        dq=layouts.tiled_smem((WORKERS, BLOCK, ROWS), jnp.float32),
+        keys_arrived=plgpu.Barrier(num_arrivals=2),
+        queries_arrived=plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),
+        queries_free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
+        ds_written=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=DS_SLOTS),
+    )
+    dk, dv = plgpu.kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct(padded.k.shape, dtype)] * 2,
+        scratch_types=list(scratch),
+        grid=(batch, kv_heads, keys // TILE),
+        grid_names=("batch", "head", "tile"),
+        num_threads=WORKERS + 1,
+        thread_name="worker",
+        compiler_params=layouts.COMPILER_PARAMS,
+    )(inputs, upstream.padded(BLOCK, layouts.DIM_MULTIPLE))
+    dq = (jax.freeze(dq_sum) * problem.scoring.scale).astype(dtype)
+    return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
+
+
+def _steps(inputs: Inputs, place: Place) -> Array:
+    return (place.visits.last - place.visits.first) * inputs.share
+
+
+def _block_and_head(inputs: Inputs, place: Place, step: Array) -> tuple[Array, Array]:
+    return place.visits.first + lax.div(step, inputs.share), place.head * inputs.share + lax.rem(step, inputs.share)
+
+
+def _load(inputs: Inputs, upstream: Upstream, scratch: Scratch, place: Place) -> None:
+    plgpu.set_max_registers(24, action="decrease")
+    batch, steps = place.batch, _steps(inputs, place)
+    for source, buffer in ((inputs.k, scratch.k), (inputs.v, scratch.v)):
+        plgpu.copy_gmem_to_smem(source.at[batch, pl.ds(place.tile * TILE, TILE), place.head], buffer, scratch.keys_arrived)
+
+    @pl.loop(0, steps)
+    def _(step: Array) -> None:
+        slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
+        rows, arrived = pl.ds(block * BLOCK, BLOCK), scratch.queries_arrived.at[slot]
+        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(scratch.queries_free.at[slot]))
+        plgpu.copy_gmem_to_smem(inputs.q.at[batch, rows, head], scratch.q.at[slot], arrived)
+        plgpu.copy_gmem_to_smem(upstream.d_out.at[batch, rows, head], scratch.d_out.at[slot], arrived)
+        plgpu.copy_gmem_to_smem(upstream.lse.at[batch, head, rows], scratch.statistics.at[slot, 0], arrived)
+        plgpu.copy_gmem_to_smem(upstream.delta.at[batch, head, rows], scratch.statistics.at[slot, 1], arrived)
+
+    @pl.loop(jnp.maximum(steps - STAGES, 0), steps)
+    def _(step: Array) -> None:
+        plgpu.barrier_wait(scratch.queries_free.at[lax.rem(step, STAGES)])
+
+
+def _compute(inputs: Inputs, outputs: tuple[Ref, Ref, Ref], scratch: Scratch, place: Place, scoring: Scoring) -> None:
+    plgpu.set_max_registers(240, action="increase")
+    batch, kv_head, group, tile, worker, visits = place
+    (dq_sum, dk_out, dv_out), dim, dtype = outputs, inputs.q.shape[-1], inputs.q.dtype
+    steps, shape = _steps(inputs, place), (ROWS, BLOCK)
+    own, first_key = pl.ds(worker * ROWS, ROWS), tile * TILE + worker * ROWS
+    split_dq = dim == WORKERS * ROWS  # the warpgroups take half of dq's columns each; else they alternate
+    plgpu.barrier_wait(scratch.keys_arrived)
+
+    def score_gradients(step: Array, s_accumulator: Ref, dp_accumulator: Ref) -> tuple[Array, Array]:
+        slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
+        rows = pl.ds(block * BLOCK, BLOCK)
+        plgpu.wgmma(s_accumulator, scratch.k.at[own], scratch.q.at[slot].transpose((1, 0)))
+        plgpu.wgmma(dp_accumulator, scratch.v.at[own], scratch.d_out.at[slot].transpose((1, 0)))
+        lse = plgpu.load(scratch.statistics.at[slot, 0], layout=PER_COLUMN)
+        s, scale = plgpu.wgmma_accumulator_load(s_accumulator, wait_n=1), scoring.scale
+        if scoring.score_mod is not None:
+            keys = (pl.ds(first_key, ROWS), PER_ROW)
+            indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_COLUMN), keys)
+            ones = plgpu.layout_cast(jnp.ones_like(s), MATRIX)
+            (s, slope), scale = jax.jvp(functools.partial(modify, scoring, indices), (s * scale,), (ones,)), 1.0
+        weights = jnp.exp2(s * (scale * LOG2_E) - along(1, lse, shape))
+
+        def hide() -> Array:
+            key = first_key + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=MATRIX)
+            start, end = (layouts.load_vector(x.at[batch, group, rows], PER_COLUMN) for x in (inputs.start, inputs.end))
+            return jnp.where((key >= along(1, start, shape)) & (key < along(1, end, shape)), weights, 0.0)
+
+        p = lax.cond(layouts.needs_mask(visits, block), hide, lambda: weights)
+        delta = plgpu.load(scratch.statistics.at[slot, 1], layout=PER_COLUMN)
+        rounded, ds = p.astype(dtype), p * (dp_accumulator[...] - along(1, delta, shape))
+        if scoring.score_mod is not None:
+            ds = jnp.where(p > 0, ds * slope, 0.0)  # a hidden score's slope may be NaN
+        return rounded, ds.astype(dtype)
+
+    def send_dq(step: Array) -> None:
+        block, head = _block_and_head(inputs, place, step)
+
+        def multiply(accumulator: Ref) -> Array:
+            ds = scratch.ds.at[lax.rem(step, DS_SLOTS)].transpose((1, 0))
+            plgpu.wgmma(accumulator, ds, scratch.k.at[:, own] if split_dq else scratch.k)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            return accumulator[...]
+
+        scratch.dq[worker] = pl.run_scoped(multiply, plgpu.ACC((BLOCK, ROWS), jnp.float32))
+        plgpu.commit_smem()
+        target = dq_sum.at[batch, pl.ds(block * BLOCK, BLOCK), head, own if split_dq else slice(None)]
+        plgpu.copy_smem_to_gmem(scratch.dq.at[worker], target, reduction_op="add")
+
+    def add_dq(step: Array) -> None:
+        plgpu.barrier_wait(scratch.ds_written.at[lax.rem(step, DS_SLOTS)])
+        pl.when(split_dq or lax.rem(step, WORKERS) == worker)(lambda: send_dq(step))
+
+    def accumulate(dk: Ref, dv: Ref) -> tuple[Array, Array]:
+        @pl.loop(0, steps)
+        def _(step: Array) -> None:
+            slot = lax.rem(step, STAGES)
+            plgpu.barrier_wait(scratch.queries_arrived.at[slot])
+            p, ds = pl.run_scoped(functools.partial(score_gradients, step), *[plgpu.ACC(shape, jnp.float32)] * 2)
+            plgpu.wgmma(dv, p, scratch.d_out.at[slot])
+            plgpu.wgmma(dk, ds, scratch.q.at[slot])
+            scratch.ds[lax.rem(step, DS_SLOTS), own] = ds
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(scratch.ds_written.at[lax.rem(step, DS_SLOTS)])
+            plgpu.wgmma_wait(0)
+            plgpu.barrier_arrive(scratch.queries_free.at[slot])
+            pl.when(step > 0)(lambda: add_dq(step - 1))  # a step behind, so that neither warpgroup waits
+
+        add_dq(steps - 1)
+        return dk[...], dv[...]
+
+    dk, dv = pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, dim), jnp.float32)] * 2)
+    for gradient, target in ((dk * scoring.scale, dk_out), (dv, dv_out)):  # through v: k may still feed the other dq
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        scratch.v[own] = gradient.astype(dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(scratch.v.at[own], target.at[batch, pl.ds(first_key, ROWS), kv_head])
+    plgpu.wait_smem_to_gmem(0)

@@ -1,0 +1,182 @@
+"""The forward pass. One warpgroup streams keys and values; two take turns on the tensor cores."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from attnlab.kernels import softmax
+from attnlab.kernels.blocks import key_blocks
+from attnlab.kernels.hopper import layouts
+from attnlab.kernels.hopper.inputs import Inputs, Place, modify
+from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, STAGES, TILE, WORKERS, Ref, along
+from attnlab.kernels.problem import Problem, Result, crop_like
+from attnlab.kernels.scoring import Scoring
+from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
+
+BLOCK = 128  # keys a step
+
+
+class Scratch(NamedTuple):
+    q: Ref  # later holds the output
+    k: Ref
+    v: Ref
+    statistics: Ref
+    q_arrived: Ref
+    k_arrived: Ref
+    v_arrived: Ref
+    k_free: Ref
+    v_free: Ref
+    turn: Ref
+
+
+def forward(problem: Problem, entropy: bool) -> Result:
+    padded = problem.padded(TILE, BLOCK, layouts.DIM_MULTIPLE)
+    (batch, queries, heads, dim), dtype = padded.q.shape, padded.q.dtype
+    visits = key_blocks(padded.start, padded.end, TILE, BLOCK)
+    inputs = Inputs.of(padded, layouts.visit_table(visits, padded.k.shape[1] // BLOCK))
+
+    def kernel(inputs: Inputs, out: Ref, lse: Ref, bits: Ref, *buffers: Ref) -> None:
+        tile = queries // TILE - 1 - lax.axis_index("tile")  # the longest causal rows first
+        place, scratch = inputs.place(lax.axis_index("head"), heads, tile), Scratch(*buffers)
+        pl.when(place.worker == WORKERS)(lambda: _load(inputs, scratch, place))
+        compute = functools.partial(_compute, inputs, Result(out, lse, bits), scratch, place, problem.scoring, entropy)
+        pl.when(place.worker < WORKERS)(compute)
+
+    per_query = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
+    keys = layouts.tiled_smem((STAGES, BLOCK, dim), dtype)
+    arrived, free = plgpu.Barrier(num_barriers=STAGES), plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES)
+    per_worker = plgpu.Barrier(num_barriers=WORKERS)
+    scratch = Scratch(
+        q=layouts.tiled_smem((WORKERS, ROWS, dim), dtype),
+        k=keys,
+        v=keys,
+        statistics=plgpu.SMEM((WORKERS, 2, ROWS), jnp.float32),
+        q_arrived=per_worker,
+        k_arrived=arrived,
+        v_arrived=arrived,
+        k_free=free,
+        v_free=free,
+        turn=per_worker,
+    )
+    out, lse, bits = plgpu.kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct(padded.q.shape, dtype), per_query, per_query],
+        scratch_types=list(scratch),
+        grid=(batch, heads, queries // TILE),
+        grid_names=("batch", "head", "tile"),
+        num_threads=WORKERS + 1,
+        thread_name="worker",
+        compiler_params=layouts.COMPILER_PARAMS,
+    )(inputs)
+    length = problem.q.shape[1]
+    return Result(crop_like(out, problem.q), lse[..., :length], bits[..., :length])
+
+
+def _load(inputs: Inputs, scratch: Scratch, place: Place) -> None:
+    plgpu.set_max_registers(40, action="decrease")
+    first, steps = place.visits.first, place.visits.last - place.visits.first
+
+    @pl.loop(0, steps)
+    def _(step: Array) -> None:
+        slot = lax.rem(step, STAGES)
+        keys = (place.batch, pl.ds((first + step) * BLOCK, BLOCK), lax.div(place.head, inputs.share))
+        for source, buffer, arrived, free in (
+            (inputs.k, scratch.k, scratch.k_arrived, scratch.k_free),
+            (inputs.v, scratch.v, scratch.v_arrived, scratch.v_free),
+        ):
+            pl.when(step >= STAGES)(functools.partial(plgpu.barrier_wait, free.at[slot]))
+            plgpu.copy_gmem_to_smem(source.at[keys], buffer.at[slot], arrived.at[slot])
+
+    @pl.loop(jnp.maximum(steps - STAGES, 0), steps)
+    def _(step: Array) -> None:
+        plgpu.barrier_wait(scratch.k_free.at[lax.rem(step, STAGES)])
+        plgpu.barrier_wait(scratch.v_free.at[lax.rem(step, STAGES)])
+
+
+def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, scoring: Scoring, entropy: bool) -> None:
+    plgpu.set_max_registers(232, action="increase")
+    batch, head, group, tile, worker, visits = place
+    steps, shape, dtype = visits.last - visits.first, (ROWS, BLOCK), inputs.q.dtype
+    rows, q = pl.ds(tile * TILE + worker * ROWS, ROWS), scratch.q.at[worker]
+    plgpu.copy_gmem_to_smem(inputs.q.at[batch, rows, head], q, scratch.q_arrived.at[worker])
+    start, end = (layouts.load_vector(ref.at[batch, group, rows], PER_ROW) for ref in (inputs.start, inputs.end))
+    plgpu.barrier_wait(scratch.q_arrived.at[worker])
+
+    def take_turn() -> None:  # one warpgroup multiplies while the other takes its softmax
+        plgpu.barrier_wait(scratch.turn.at[worker])
+
+    def pass_turn() -> None:
+        plgpu.barrier_arrive(scratch.turn.at[lax.rem(worker + 1, WORKERS)])
+
+    def scores(step: Array | int) -> Array:
+        slot = lax.rem(step, STAGES)
+
+        def multiply(accumulator: Ref) -> Array:
+            plgpu.wgmma(accumulator, q, scratch.k.at[slot].transpose((1, 0)))
+            pass_turn()
+            return plgpu.wgmma_accumulator_load(accumulator, wait_n=0)
+
+        product = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
+        plgpu.barrier_arrive(scratch.k_free.at[slot])
+        return product
+
+    def weigh(step: Array | int, s: Array, sums: Sums) -> tuple[Array, Array, Sums]:
+        block = visits.first + step
+        if not scoring.is_plain:
+            s *= scoring.scale
+        if scoring.score_mod is not None:
+            keys = (pl.ds(block * BLOCK, BLOCK), PER_COLUMN)
+            indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_ROW), keys)
+            s = jnp.maximum(modify(scoring, indices, s), HIDDEN)
+
+        def hide() -> Array:
+            key = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
+            seen = (key >= along(0, start - block * BLOCK, shape)) & (key < along(0, end - block * BLOCK, shape))
+            return jnp.where(seen, s, HIDDEN)
+
+        masked = lax.cond(layouts.needs_mask(visits, block), hide, lambda: s)
+        p, fade, sums = softmax.step(sums, masked, LOG2_E * (scoring.scale if scoring.is_plain else 1.0), entropy)
+        return p.astype(dtype), fade, sums
+
+    def accumulate(out: Ref) -> tuple[Array, Sums]:
+        pl.when(worker == WORKERS - 1)(pass_turn)
+        plgpu.barrier_wait(scratch.k_arrived.at[0])
+        take_turn()
+        p, _, sums = weigh(0, scores(0), Sums.empty(plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), PER_ROW)))
+
+        def advance(step: Array, carry: tuple[Array, Sums]) -> tuple[Array, Sums]:
+            p, sums = carry
+            previous = lax.rem(step - 1, STAGES)
+            plgpu.barrier_wait(scratch.v_arrived.at[previous])
+            plgpu.barrier_wait(scratch.k_arrived.at[lax.rem(step, STAGES)])
+            take_turn()
+            plgpu.wgmma(out, p, scratch.v.at[previous])
+            s = scores(step)
+            plgpu.barrier_arrive(scratch.v_free.at[previous])
+            p, fade, sums = weigh(step, s, sums)
+            out[...] = out[...] * along(0, fade, out.shape)
+            return p, sums
+
+        p, sums = lax.fori_loop(1, steps, advance, (p, sums))
+        slot = lax.rem(steps - 1, STAGES)
+        plgpu.barrier_wait(scratch.v_arrived.at[slot])
+        plgpu.wgmma(out, p, scratch.v.at[slot])
+        total = out[...]
+        plgpu.barrier_arrive(scratch.v_free.at[slot])
+        pl.when(worker == 0)(take_turn)
+        return total, sums
+
+    out, sums = pl.run_scoped(accumulate, plgpu.ACC(q.shape, jnp.float32))
+    out, scratch.statistics[worker, 0], scratch.statistics[worker, 1] = softmax.finish(sums, out)
+    q[...] = out.astype(dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(q, result.out.at[batch, rows, head])
+    plgpu.copy_smem_to_gmem(scratch.statistics.at[worker, 0], result.lse.at[batch, head, rows])
+    plgpu.copy_smem_to_gmem(scratch.statistics.at[worker, 1], result.entropy.at[batch, head, rows])
+    plgpu.wait_smem_to_gmem(0)

@@ -1,0 +1,77 @@
+"""What a kernel is given and what it returns."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from attnlab.kernels.scoring import Scoring
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One span attention. The heads form `groups` equal runs, each with its own spans and positions."""
+
+    q: Float[Array, "batch queries heads dim"]
+    k: Float[Array, "batch keys kv_heads dim"]
+    v: Float[Array, "batch keys kv_heads dim"]
+    start: Int[Array, "batch groups queries"]
+    end: Int[Array, "batch groups queries"]
+    query_positions: Int[Array, "batch groups queries"]
+    key_positions: Int[Array, "batch groups keys"]
+    scoring: Scoring
+    reach: int | None = dataclasses.field(default=None, metadata={"static": True})  # a hint: the longest span
+
+    def padded(self, queries: int, keys: int, dim: int = 1) -> "Problem":
+        """The same problem with each size raised to a multiple. Added queries see nothing; added keys go unseen."""
+        return dataclasses.replace(
+            self,
+            q=pad_to_multiples(self.q, 1, queries, 1, dim),
+            k=pad_to_multiples(self.k, 1, keys, 1, dim),
+            v=pad_to_multiples(self.v, 1, keys, 1, dim),
+            start=pad_to_multiples(self.start, 1, 1, queries),
+            end=pad_to_multiples(self.end, 1, 1, queries),
+            query_positions=pad_to_multiples(self.query_positions, 1, 1, queries),
+            key_positions=pad_to_multiples(self.key_positions, 1, 1, keys),
+        )
+
+
+class Result(NamedTuple):
+    out: Float[Array, "batch queries heads dim"]
+    lse: Float[Array, "batch heads queries"]  # log2 of the softmax's sum
+    entropy: Float[Array, "batch heads queries"]  # bits
+
+
+class Upstream(NamedTuple):
+    """What a backward pass needs from the whole pattern, of which its problem may be one part."""
+
+    d_out: Float[Array, "batch queries heads dim"]
+    lse: Float[Array, "batch heads queries"]
+    delta: Float[Array, "batch heads queries"]  # the dot product of the output and its gradient
+
+    def padded(self, queries: int, dim: int = 1) -> "Upstream":
+        rows = (pad_to_multiples(x, 1, 1, queries) for x in (self.lse, self.delta))
+        return Upstream(pad_to_multiples(self.d_out, 1, queries, 1, dim), *rows)
+
+
+class Gradients(NamedTuple):
+    q: Float[Array, "batch queries heads dim"]
+    k: Float[Array, "batch keys kv_heads dim"]
+    v: Float[Array, "batch keys kv_heads dim"]
+    bias: Array | None = None
+
+
+def pad_to_multiples(x: Array, *multiples: int) -> Array:
+    """Appends zeros until each leading axis is a multiple of its number."""
+    padding = [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=False)]
+    if not any(after for _, after in padding):
+        return x
+    return jnp.pad(x, padding + [(0, 0)] * (x.ndim - len(padding)))
+
+
+def crop_like(x: Array, like: Array) -> Array:
+    """Undoes `pad_to_multiples`."""
+    return x[tuple(slice(size) for size in like.shape)]

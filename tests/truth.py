@@ -1,0 +1,69 @@
+"""Attention in float64 NumPy, from plain boolean masks and with gradients derived by hand."""
+
+import numpy as np
+
+import attnlab
+
+
+def plain_mask(pattern, i, j, start):
+    """Whether query i sees key j, where both lie in a document that begins at `start`."""
+    causal = j <= i if getattr(pattern, "causal", True) else np.ones_like(j <= i)
+    distance = abs(i - j)
+    match pattern:
+        case attnlab.Full():
+            return np.ones_like(causal)
+        case attnlab.Causal() | attnlab.TopK():
+            return causal
+        case attnlab.Window(size=size, sinks=sinks):
+            return causal & ((distance < size) | ((j - start < sinks) & (j < i)))
+        case attnlab.Strided(stride=stride):
+            return causal & ((distance < stride) | (distance % stride == 0))
+        case attnlab.Dilated(size=size, dilation=dilation):
+            return causal & (distance % dilation == 0) & (distance // dilation < size)
+        case attnlab.Prefix(length=length):
+            return causal | (j - start < length)
+
+
+def mask(pattern, batch, queries, keys, segment_ids=None, query_offset=None):
+    ids = np.ones((batch, keys), int) if segment_ids is None else np.asarray(segment_ids)
+    offset = keys - queries if query_offset is None else int(query_offset)
+    seen, j = np.zeros((batch, queries, keys), bool), np.arange(keys)
+    for b in range(batch):
+        run = np.cumsum(np.diff(ids[b], prepend=ids[b, 0]) != 0)
+        for row, i in enumerate(range(offset, offset + queries)):
+            same = (run == run[i]) & (ids[b] != 0)
+            seen[b, row] = same & plain_mask(pattern, i, j, same.argmax())
+    return seen
+
+
+def attention(q, k, v, d_out, seen, *, keep=None, scale=None, score_mod=None, bias=None, query_offset=None):
+    """`score_mod` takes NumPy as its first argument. Its slope is taken by central differences."""
+    q, k, v, d_out = (np.asarray(x, np.float64) for x in (q, k, v, d_out))
+    (batch, queries, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    q, k, v, d_out = (np.repeat(x, heads // x.shape[2], 2).swapaxes(1, 2) for x in (q, k, v, d_out))
+    scale = dim**-0.5 if scale is None else scale
+    scores, slope = q @ k.mT * scale, 1.0
+    if score_mod:
+        offset = keys - queries if query_offset is None else int(query_offset)
+        where = np.arange(heads)[:, None, None], offset + np.arange(queries)[:, None], np.arange(keys)
+        with np.errstate(all="ignore"):
+            slope = (score_mod(np, scores + 1e-5, *where) - score_mod(np, scores - 1e-5, *where)) / 2e-5
+            scores, slope = score_mod(np, scores, *where), np.nan_to_num(slope)
+    scores = np.where(seen[:, None], scores + (0 if bias is None else np.asarray(bias, np.float64)), -np.inf)
+    if keep:
+        scores = np.where(np.argsort(np.argsort(-scores, kind="stable")) < keep, scores, -np.inf)
+    p = np.exp(scores - np.maximum(scores.max(-1, keepdims=True), -1e300))
+    p /= np.maximum(p.sum(-1, keepdims=True), 1e-300)
+    dp = d_out @ v.mT
+    d_scores = p * (dp - (p * dp).sum(-1, keepdims=True))
+    ds = d_scores * slope * scale
+    dk, dv = (x.reshape(batch, kv_heads, -1, keys, dim).sum(2).swapaxes(1, 2) for x in (ds.mT @ q, p.mT @ d_out))
+    return {
+        "out": (p @ v).swapaxes(1, 2),
+        "entropy": -(p * np.log2(np.where(p > 0, p, 1))).sum(-1),
+        "dq": (ds @ k).swapaxes(1, 2),
+        "dk": dk,
+        "dv": dv,
+        "d_scores": d_scores,
+        "weights": p,
+    }
