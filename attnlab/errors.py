@@ -8,12 +8,12 @@ class InputError(ValueError):
     """A mistake in a config, a flag, a file or an argument. The command line prints it without a traceback."""
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
+def suggest(name: str, choices: Iterable[str], or_list: bool = True) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     by_lower = {choice.lower(): choice for choice in sorted(choices)}
     if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[nearest[0]]}?"
-    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else ""
+    return f"Choose from: {', '.join(by_lower.values())}." if by_lower and or_list else ""
 
 
 def require_at_least(minimum: float, owner: object, *fields: str) -> None:

@@ -29,9 +29,13 @@ class Stats(NamedTuple):
 
 
 @overload
-def attend(q: Array, k: Array, v: Array, pattern: Pattern, *, return_stats: Literal[False] = False, **options: Any) -> Array: ...
+def attend(
+    q: Array, k: Array, v: Array, pattern: Pattern, *, return_stats: Literal[False] = False, **options: Any
+) -> Array: ...
 @overload
-def attend(q: Array, k: Array, v: Array, pattern: Pattern, *, return_stats: Literal[True], **options: Any) -> tuple[Array, Stats]: ...
+def attend(
+    q: Array, k: Array, v: Array, pattern: Pattern, *, return_stats: Literal[True], **options: Any
+) -> tuple[Array, Stats]: ...
 def attend(
     q: Float[Array, "batch queries heads dim"],
     k: Float[Array, "batch keys kv_heads dim"],
@@ -67,7 +71,10 @@ def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, 
 
 
 def attention_weights(
-    q: Float[Array, "batch queries heads dim"], k: Float[Array, "batch keys kv_heads dim"], pattern: Pattern, **options: Any
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    pattern: Pattern,
+    **options: Any,
 ) -> Float[Array, "batch heads queries keys"]:
     """The full matrix of weights, in float32. Takes the options of `attend`."""
     return jax.jit(reference.weights)(prepare(q, k, k, pattern, **options))[0]

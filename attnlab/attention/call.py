@@ -85,7 +85,9 @@ def _clip_parts(parts: tuple[Part, ...], queries: Queries, keys: int) -> tuple[P
 def _check_tensors(q: Array, k: Array, v: Array) -> None:
     shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3] or 0 in q.shape + k.shape:
-        raise InputError(f"Expected q [batch, queries, heads, dim] and k, v [batch, keys, kv_heads, dim]; got {shapes}.")
+        raise InputError(
+            f"Expected q [batch, queries, heads, dim] and k, v [batch, keys, kv_heads, dim]; got {shapes}."
+        )
     if q.shape[2] % k.shape[2]:
         raise InputError(f"The key/value heads must divide the query heads; got {shapes}.")
     if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):

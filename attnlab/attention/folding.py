@@ -32,13 +32,13 @@ class Folding:
         return Upstream(self._queries(upstream.d_out), self.per_query(upstream.lse), self.per_query(upstream.delta))
 
     def unfold_result(self, result: Result) -> Result:
-        lse, entropy = (self._unfold_queries(x.mT).mT for x in (result.lse, result.entropy))
-        return Result(self._unfold_queries(result.out), lse, entropy)
+        lse, entropy = (self.unfold_queries(x.mT).mT for x in (result.lse, result.entropy))
+        return Result(self.unfold_queries(result.out), lse, entropy)
 
     def unfold_gradients(self, gradients: Gradients) -> Gradients:
         keys = self.call.keys_and_values(self.part)[0].shape[1]
         dk, dv = (self._unfold(x)[:, :keys] for x in (gradients.k, gradients.v))
-        return Gradients(self._unfold_queries(gradients.q), dk, dv, gradients.bias)
+        return Gradients(self.unfold_queries(gradients.q), dk, dv, gradients.bias)
 
     def per_query(self, x: Shaped[Array, "batch heads queries"]) -> Shaped[Array, "batch step*heads rows"]:
         return self._queries(x.mT).mT
@@ -62,5 +62,5 @@ class Folding:
     def _unfold(self, x: Float[Array, "batch rows step*heads *dim"]) -> Float[Array, "batch length heads *dim"]:
         return x.reshape(len(x), -1, x.shape[2] // self.part.step, *x.shape[3:])
 
-    def _unfold_queries(self, x: Float[Array, "batch rows step*heads *dim"]) -> Array:
+    def unfold_queries(self, x: Float[Array, "batch rows step*heads *dim"]) -> Array:
         return lax.dynamic_slice_in_dim(self._unfold(x), self._shift, self.call.q.shape[1], axis=1)

@@ -9,12 +9,12 @@ from typing import BinaryIO
 
 import numpy as np
 import xxhash
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from attnlab.data.files import CHUNK, format_of, is_gzip
 from attnlab.data.sources import Document, Source
 from attnlab.data.tokenizers import SECTION, Tokenizer
+from attnlab.progress import console
 
 RECORD = np.dtype([("length", "<i8"), ("bytes", "<i8"), ("hash", "<u8")])  # length and hash include the start token
 _BATCH_DOCUMENTS = 10_000
@@ -22,7 +22,6 @@ _BATCH_DOCUMENTS = 10_000
 
 def write_tokens(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.dtype) -> None:
     """Writes `N.tokens` and `N.index` for each field of the source, with a progress bar."""
-    console = Console(stderr=True)
     label = TextColumn("Tokenising {task.description}", markup=False)
     amount = TextColumn("{task.fields[megabytes]:,.0f} MB of text")
     progress = Progress(

@@ -18,7 +18,9 @@ class Visits(NamedTuple):
     whole_last: Int[Array, "*groups tiles"]
 
 
-def key_blocks(start: Int[Array, "*groups queries"], end: Int[Array, "*groups queries"], tile: int, block: int) -> Visits:
+def key_blocks(
+    start: Int[Array, "*groups queries"], end: Int[Array, "*groups queries"], tile: int, block: int
+) -> Visits:
     """The key blocks of each tile of queries. A tile that sees nothing has first == last == 0."""
     start, end = (x.reshape(*x.shape[:-1], -1, tile) for x in (start, end))
     live = end > start

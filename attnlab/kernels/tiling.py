@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.kernels.blocks import key_blocks
-from attnlab.kernels.problem import Problem, crop_like, pad_to_multiples
+from attnlab.kernels.problem import Problem, Result, pad_to_multiples
 from attnlab.kernels.softmax import HIDDEN
 
 
@@ -87,18 +87,22 @@ class Tiling:
         x = x.reshape(self.bundles, self.sizes.rows, length // size, -1, dim).swapaxes(1, 2)
         return x.reshape(-1, self.sizes.rows, heads // self.kv_heads * size, dim)
 
-    def join(self, x: Float[Array, "pieces rows share*size dim"], like: Array) -> Float[Array, "batch length heads dim"]:
+    def join(
+        self, x: Float[Array, "pieces rows share*size dim"], like: Array
+    ) -> Float[Array, "batch length heads dim"]:
         """Undoes `cut`."""
         heads, dim, pieces = like.shape[2], x.shape[-1], len(x) // self.bundles
         x = x.reshape(self.bundles, pieces, self.sizes.rows, -1, dim).swapaxes(1, 2)
         x = x.reshape(self.batch, self.kv_heads, pieces, heads // self.kv_heads, -1, dim).transpose(0, 2, 4, 1, 3, 5)
-        return crop_like(x.reshape(self.batch, -1, heads, dim), like)
+        return x.reshape(self.batch, -1, heads, dim)[:, : like.shape[1]]
 
     def cut_per_query(self, x: Float[Array, "batch heads queries"]) -> Float[Array, "tiles rows share*tile"]:
         return self.cut(x.mT[..., None], self.sizes.tile)[..., 0]
 
-    def join_per_query(self, x: Float[Array, "tiles rows share*tile"]) -> Float[Array, "batch heads queries"]:
-        return self.join(x[..., None], self.problem.q)[..., 0].mT
+    def join_result(self, out: Float[Array, "tiles rows share*tile dim"], *per_query: Array) -> Result:
+        return Result(
+            self.join(out, self.problem.q), *(self.join(x[..., None], self.problem.q)[..., 0].mT for x in per_query)
+        )
 
     def _cut_indices(self, x: Int[Array, "batch groups length"], size: int) -> Int[Array, "pieces rows size"]:
         return self.cut(jnp.repeat(x, self.kv_heads // x.shape[1], axis=1).mT[..., None], size)[..., 0]

@@ -8,38 +8,46 @@ from jaxtyping import Array, Float, Int
 from attnlab.kernels import softmax
 from attnlab.kernels.problem import Problem, Result
 from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
-from attnlab.kernels.tiling import Sizes, Tile, Tiling, product
+from attnlab.kernels.tiling import Indices, Sizes, Tile, Tiling, product
 
 _BLOCK = 1024  # selecting costs least per key when a block is much longer than k
 
 
+class Selection:
+    """Each query's best keys. Ties go to the lowest index."""
+
+    def __init__(self, problem: Problem, keep: int) -> None:
+        keys = problem.k.shape[1]
+        self.tiling = Tiling(problem, Sizes.choose(problem)._replace(block=min(_BLOCK, keys)))
+        frozen = Tiling(lax.stop_gradient(problem), self.tiling.sizes)
+        self.chosen = lax.map(lambda tile: _select(frozen, tile, min(keep, keys)), frozen.tiles)
+        # Each row's keys in one piece, so that a query can gather from any block.
+        self.k, self.v = (self.tiling.cut(x, keys) for x in (problem.k, problem.v))
+
+    def gather(self, x: Array, tile: Tile, chosen: Int[Array, "rows share*tile keep"]) -> Array:
+        return x[tile.bundle, jnp.arange(len(chosen))[:, None, None], jnp.maximum(chosen, 0)]
+
+    def scores(self, tile: Tile, chosen: Array) -> tuple[Float[Array, "rows share*tile keep"], Indices]:
+        tiling, scoring, found = self.tiling, self.tiling.problem.scoring, chosen >= 0
+        scores = product("rqd,rqkd->rqk", tile.q, self.gather(self.k, tile, chosen)) * scoring.scale
+        where = tiling.indices(tile, tile.first)._replace(key=tiling.split_heads(jnp.maximum(chosen, 0)))
+        scores = scoring.modify(tiling.split_heads(jnp.where(found, scores, 0.0)), *where)
+        return jnp.where(found, scores.reshape(chosen.shape), HIDDEN), where
+
+
 def attend(problem: Problem, keep: int) -> Result:
-    """Differentiable. Ties go to the lowest index."""
-    keys = problem.k.shape[1]
-    keep = min(keep, keys)
-    tiling = Tiling(problem, Sizes.choose(problem)._replace(block=min(_BLOCK, keys)))
-    frozen = Tiling(lax.stop_gradient(problem), tiling.sizes)
-    chosen = lax.map(lambda tile: _select(frozen, tile, keep), frozen.tiles)
-    # Each row's keys in one piece, so that a query can gather from any block.
-    k, v = (tiling.cut(x, keys) for x in (problem.k, problem.v))
-    scoring, row = problem.scoring, jnp.arange(tiling.sizes.rows)[:, None, None]
+    """Differentiable as it stands."""
+    selection, dtype = Selection(problem, keep), problem.v.dtype
 
     @jax.checkpoint
-    def attend_tile(inputs: tuple[Tile, Int[Array, "rows share*tile keep"]]) -> tuple[Array, Array, Array]:
-        tile, index = inputs
-        found, index = index >= 0, jnp.maximum(index, 0)
-        scores = product("rqd,rqkd->rqk", tile.q, k[tile.bundle, row, index]) * scoring.scale
-        # A slot without a key repeats the query's best, where score_mod and its slope are finite.
-        batch, head, query, _ = tiling.indices(tile, tile.first)
-        key = tiling.split_heads(jnp.where(found, index, index[..., :1]))
-        scores = scoring.modify(tiling.split_heads(jnp.where(found, scores, 0.0)), batch, head, query, key)
-        scores = jnp.where(found, scores.reshape(index.shape), HIDDEN)
-        p, _, sums = softmax.step(Sums.empty(jnp.zeros(index.shape[:2])), scores, LOG2_E, entropy=True)
-        out, lse, bits = softmax.finish(sums, product("rqk,rqkd->rqd", p.astype(v.dtype), v[tile.bundle, row, index]))
-        return out.astype(v.dtype), lax.stop_gradient(lse), lax.stop_gradient(bits)
+    def attend_tile(inputs: tuple[Tile, Array]) -> tuple[Array, Array, Array]:
+        scores, _ = selection.scores(*inputs)
+        p, _, sums = softmax.step(Sums.empty(jnp.zeros(scores.shape[:2])), scores, LOG2_E, entropy=True)
+        out = product("rqk,rqkd->rqd", p.astype(dtype), selection.gather(selection.v, *inputs))
+        out, lse, bits = softmax.finish(sums, out)
+        return out.astype(dtype), lax.stop_gradient(lse), lax.stop_gradient(bits)
 
-    out, lse, bits = lax.map(attend_tile, (tiling.tiles, chosen))
-    return Result(tiling.join(out, problem.q), tiling.join_per_query(lse), tiling.join_per_query(bits))
+    return selection.tiling.join_result(*lax.map(attend_tile, (selection.tiling.tiles, selection.chosen)))
 
 
 def _select(tiling: Tiling, tile: Tile, keep: int) -> Int[Array, "rows share*tile keep"]:

@@ -26,8 +26,7 @@ def forward(problem: Problem, entropy: bool) -> Result:
         out, lse, bits = softmax.finish(sums, out)
         return out.astype(dtype), lse, bits
 
-    out, lse, bits = lax.map(attend_tile, tiling.tiles)
-    return Result(tiling.join(out, problem.q), tiling.join_per_query(lse), tiling.join_per_query(bits))
+    return tiling.join_result(*lax.map(attend_tile, tiling.tiles))
 
 
 def weights(

@@ -93,7 +93,9 @@ def _load(inputs: Inputs, upstream: Upstream, scratch: Scratch, place: Place) ->
     plgpu.set_max_registers(24, action="decrease")
     batch, steps = place.batch, _steps(inputs, place)
     for source, buffer in ((inputs.k, scratch.k), (inputs.v, scratch.v)):
-        plgpu.copy_gmem_to_smem(source.at[batch, pl.ds(place.tile * TILE, TILE), place.head], buffer, scratch.keys_arrived)
+        plgpu.copy_gmem_to_smem(
+            source.at[batch, pl.ds(place.tile * TILE, TILE), place.head], buffer, scratch.keys_arrived
+        )
 
     @pl.loop(0, steps)
     def _(step: Array) -> None:

@@ -1,0 +1,59 @@
+"""Reductions over attention weights, a block at a time, in memory linear in the length."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention.call import Call
+from attnlab.attention.folding import Folding
+from attnlab.kernels import top_k, xla
+from attnlab.kernels.softmax import LOG2_E
+from attnlab.kernels.tiling import Indices, Sizes, Tile, Tiling
+
+type Visit = Callable[[Float[Array, "rows share tile size"], Float[Array, "rows share tile keys"], Indices], Array]
+"""(each query's vector so far, a block of its weights, where they lie) -> its new vector."""
+
+
+def reduce_weights(
+    call: Call, lse: Float[Array, "batch heads queries"], visit: Visit, size: int
+) -> list[Float[Array, "batch heads queries size"]]:
+    """For each of the call's parts, a vector for each query, which starts as zeros. Unseen keys may come, at weight 0."""
+    return [_reduce_part(Folding(call, part), lse, visit, size) for part in call.parts]
+
+
+def histogram(
+    weights: Float[Array, "rows share tile keys"], bins: Int[Array, "#rows #share #tile keys"], size: int
+) -> Array:
+    """Each query's weights, summed by bin. Bins outside [0, size) are dropped."""
+    if bins.shape[1] == 1:  # the heads share their bins, so that a product is cheaper than a scatter
+        return jnp.einsum("rsqk,rqkn->rsqn", weights, bins[:, 0, ..., None] == jnp.arange(size), precision="highest")
+    index = jnp.ogrid[tuple(map(slice, weights.shape))][:3]
+    totals = jnp.zeros((*weights.shape[:3], size))
+    return totals.at[*index, bins].add(weights, mode="drop", wrap_negative_indices=False)
+
+
+def _reduce_part(folding: Folding, lse: Array, visit: Visit, size: int) -> Array:
+    problem, keep = folding.problem(), folding.call.keep
+    selection = None if keep is None else top_k.Selection(problem, keep)
+    tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
+    zeros = jnp.zeros((tiling.sizes.rows, tiling.share, tiling.sizes.tile, size))
+
+    def reduce_tile(inputs: tuple[Tile, Array, Array]) -> Array:
+        tile, lse, chosen = inputs
+
+        def visit_block(block: Array, vectors: Array) -> Array:
+            return visit(
+                vectors, tiling.split_heads(xla.weights(tiling, tile, block, lse)), tiling.indices(tile, block)
+            )
+
+        if selection is None:
+            return lax.fori_loop(tile.first, tile.last, visit_block, zeros)
+        scores, where = selection.scores(tile, chosen)
+        return visit(zeros, tiling.split_heads(jnp.exp2(scores * LOG2_E - lse[..., None])), where)
+
+    inputs = tiling.tiles, tiling.cut_per_query(folding.per_query(lse)), selection and selection.chosen
+    vectors = lax.map(reduce_tile, inputs)
+    vectors = tiling.join(vectors.reshape(*vectors.shape[:2], -1, size), problem.q)
+    return folding.unfold_queries(vectors).swapaxes(1, 2)

@@ -1,0 +1,1 @@
+"""The command line. Gin is read here and nowhere else."""

@@ -1,0 +1,1 @@
+"""attnlab eval"""

@@ -1,0 +1,56 @@
+"""Batches. Each is a pure function of the seed and the step, so a resumed run needs no iterator state."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+type Integers = Int[np.ndarray, "rows"]
+
+
+class Batch(NamedTuple):
+    tokens: Int[np.ndarray, "rows length"]
+    segment_ids: Int[np.ndarray, "rows length"]
+    targets: Int[np.ndarray, "rows length"]
+    scored: Bool[np.ndarray, "rows length"]
+    source: Int[np.ndarray, "rows length"] | None = None  # an encoder-decoder's input
+    source_segment_ids: Int[np.ndarray, "rows length"] | None = None
+
+
+class Rows(Protocol):
+    """A data set as numbered rows of one length."""
+
+    bytes_per_target: float
+
+    def __len__(self) -> int: ...
+
+    def take(self, index: Integers, salt: Integers) -> Batch:
+        """`salt` seeds whatever is random in a row. It is one number for a whole epoch, and 0 in evaluation."""
+
+
+def training_batch(rows: Rows, seed: int, step: int, size: int) -> Batch:
+    """Every epoch takes each row once, in a fresh order."""
+    epochs, places = np.divmod(step * size + np.arange(size), len(rows))
+    index, salt = np.empty((2, size), np.int64)
+    for epoch in np.unique(epochs).tolist():
+        order, salt[epochs == epoch] = _shuffle(seed, epoch, len(rows))
+        index[epochs == epoch] = order[places[epochs == epoch]]
+    return rows.take(index, salt)
+
+
+def evaluation_batches(rows: Rows, size: int, limit: int | None = None) -> Iterator[Batch]:
+    """Each row once, or `limit` rows spread evenly. Empty rows fill the last batch."""
+    count = min(limit or len(rows), len(rows))
+    for first in range(0, count, size):
+        places = first + np.arange(size)
+        batch = rows.take(np.minimum(places, count - 1) * len(rows) // count, np.zeros(size, np.int64))
+        real = (places < count)[:, None]
+        yield Batch(*(None if field is None else field * real for field in batch))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(seed: int, epoch: int, count: int) -> tuple[Integers, int]:
+    rng = np.random.default_rng([seed, epoch])
+    return rng.permutation(count), int(rng.integers(1, 2**62))

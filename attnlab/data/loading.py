@@ -1,0 +1,77 @@
+"""From a description of data to the rows that a model needs."""
+
+import dataclasses
+from typing import NamedTuple
+
+from attnlab.data import corpus
+from attnlab.data.batches import Rows
+from attnlab.data.corpus import Corpus, Pairs
+from attnlab.data.objectives import MaskedTokens, NextTokens, Translations
+from attnlab.data.sources import Data
+from attnlab.data.tokenizers import Tokenizer
+from attnlab.errors import InputError
+from attnlab.models.config import Model, as_tuple
+from attnlab.models.variants import Linformer, Perceiver
+
+MAX_SEQ_LEN = 2**24  # float32 holds every position up to here
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """How text becomes rows."""
+
+    seq_len: int = 256
+    scored: int | None = None  # a decoder's targets at the end of each row. None: all that the model predicts
+    masked_share: float = 0.15  # of an encoder's tokens
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.seq_len <= MAX_SEQ_LEN:
+            raise InputError(f"The sequence length (SEQ_LEN) must be from 1 to {MAX_SEQ_LEN:,}, not {self.seq_len:,}.")
+        if not 0 < self.masked_share < 1:
+            raise InputError(f"Objective.masked_share must lie between 0 and 1, not {self.masked_share}.")
+
+    def stride(self, model: Model) -> int:
+        """How many targets a decoder's row scores."""
+        most = min(model.attention.latents, self.seq_len) if isinstance(model.attention, Perceiver) else self.seq_len
+        if self.scored is not None and model.shape != "decoder":
+            raise InputError(f"A stride, or SCORED, applies to decoders alone, and this is an {model.shape}.")
+        if self.scored is not None and not 1 <= self.scored <= most:
+            raise InputError(
+                f"A row can score from 1 to {most} targets here, but the stride (SCORED) is {self.scored}."
+            )
+        if model.unscored_prefix >= self.seq_len:
+            raise InputError(f"Prefix.length leaves nothing to predict in a sequence of {self.seq_len}.")
+        return self.scored or most
+
+    def rows(self, text: Corpus | Pairs, model: Model, tokenizer: Tokenizer, training: bool = False) -> Rows:
+        if isinstance(text, Pairs):
+            limited = any(isinstance(spec, Linformer) for spec in as_tuple(model.encoder_attention))
+            return Translations(text, tokenizer, self.seq_len, model.max_documents if limited else self.seq_len)
+        if model.shape == "encoder":
+            return MaskedTokens(text, tokenizer, self.seq_len, model.max_documents, self.masked_share)
+        return NextTokens(text, self.seq_len, self.stride(model), training)
+
+
+class Splits(NamedTuple):
+    training: Corpus | Pairs
+    validation: Corpus | Pairs
+
+    @property
+    def fingerprint(self) -> str:
+        return "-".join(side.fingerprint for text in self for side in (text if isinstance(text, Pairs) else (text,)))
+
+
+def load_splits(data: Data, model: Model, tokenizer: Tokenizer) -> Splits:
+    load = corpus.load_pair_splits if model.shape == "encoder_decoder" else corpus.load_splits
+    return Splits(*load(data, tokenizer))
+
+
+def load_whole(data: Data, model: Model, tokenizer: Tokenizer) -> Corpus | Pairs:
+    return (corpus.load_pairs if model.shape == "encoder_decoder" else corpus.load_corpus)(data, tokenizer)
+
+
+def with_vocabulary(model: Model, tokenizer: Tokenizer) -> Model:
+    needed = tokenizer.vocab_size + (model.shape == "encoder")  # and the mask token
+    if model.vocab_size is not None and model.vocab_size < needed:
+        raise InputError(f"Model.vocab_size is {model.vocab_size}, and the tokenizer {tokenizer.name} needs {needed}.")
+    return dataclasses.replace(model, vocab_size=model.vocab_size or needed)

@@ -1,0 +1,90 @@
+"""Cross-entropy over the vocabulary, a chunk of the sequence at a time, so that the full logits never exist."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from attnlab.attention.documents import positions_in_documents
+from attnlab.data.batches import Batch
+from attnlab.kernels.problem import pad_to_multiples
+from attnlab.models.context import Probe
+from attnlab.models.layers import logits
+from attnlab.models.transformer import Output, Transformer
+
+CHUNK_LOGITS = 2**26  # on each device
+
+type Hidden = Float[Array, "batch length width"]
+type Table = Float[Array, "vocabulary width"]
+type Targets = Int[Array, "batch length"]
+
+
+def read_batch(
+    model: Transformer, batch: Batch, key: PRNGKeyArray | None = None, probe: Probe | None = None
+) -> tuple[Output, Targets, Bool[Array, "batch length"]]:
+    """The model's output, with the targets that it lines up with and which of them count."""
+    tokens, segment_ids, targets, scored = (jnp.asarray(x) for x in batch[:4])
+    source = {} if batch.source is None else {"source": batch.source, "source_segment_ids": batch.source_segment_ids}
+    output = model.read(tokens, segment_ids, key=key, probe=probe, **source)
+    if prefix := model.config.unscored_prefix:
+        scored &= positions_in_documents(segment_ids) >= prefix
+    outputs = output.hidden.shape[1]
+    return output, targets[:, -outputs:], scored[:, -outputs:]
+
+
+def token_losses(hidden: Hidden, table: Table, targets: Targets) -> tuple[Float[Array, "batch length"], Targets]:
+    """Each target's loss in nats, and the likeliest token in its place."""
+
+    def score(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        scores = logits(chunk[0], table)
+        return _cross_entropy(scores, chunk[1])[0], scores.argmax(axis=-1)
+
+    losses, guesses = lax.map(score, _chunks(table, hidden, targets))
+    return _join(losses, hidden), _join(guesses, hidden)
+
+
+@jax.custom_vjp
+def total_loss(hidden: Hidden, table: Table, targets: Targets, weights: Float[Array, "batch length"]) -> Array:
+    """The weighted sum of the targets' losses. The weights get no gradient."""
+    return (token_losses(hidden, table, targets)[0] * weights).sum()
+
+
+def _loss_and_gradients(hidden: Hidden, table: Table, targets: Targets, weights: Array) -> tuple[Array, tuple]:
+    """Takes the gradients while each chunk's logits are at hand, which saves computing them twice."""
+    narrow = table.astype(hidden.dtype)
+
+    def visit(d_table: Table, chunk: tuple[Array, Array, Array]) -> tuple[Table, tuple[Array, Array]]:
+        h, target, weight = chunk
+        scores = logits(h, narrow)
+        losses, lse = _cross_entropy(scores, target)
+        d_scores = (jnp.exp(scores - lse[..., None]) - jax.nn.one_hot(target, len(table))) * weight[..., None]
+        d_scores = d_scores.astype(h.dtype)
+        d_table += jnp.einsum("btv,btw->vw", d_scores, h, preferred_element_type=table.dtype)
+        return d_table, ((losses * weight).sum(), d_scores @ narrow)
+
+    d_table, (losses, d_hidden) = lax.scan(visit, jnp.zeros_like(table), _chunks(table, hidden, targets, weights))
+    return losses.sum(), (_join(d_hidden, hidden), d_table)
+
+
+def _scale_gradients(gradients: tuple[Hidden, Table], d_loss: Array) -> tuple:
+    return *((gradient * d_loss).astype(gradient.dtype) for gradient in gradients), None, None
+
+
+total_loss.defvjp(_loss_and_gradients, _scale_gradients)
+
+
+def _cross_entropy(scores: Float[Array, "*tokens vocabulary"], targets: Int[Array, "*tokens"]) -> tuple[Array, Array]:
+    lse = jax.nn.logsumexp(scores, axis=-1)
+    return lse - jnp.take_along_axis(scores, targets[..., None], axis=-1)[..., 0], lse
+
+
+def _chunks(table: Table, *arrays: Array) -> tuple:
+    """Cuts along the sequence, since the batch may be sharded."""
+    batch, length = arrays[0].shape[:2]
+    budget = CHUNK_LOGITS * max(jax.sharding.get_abstract_mesh().size, 1)
+    count = min(-(-batch * length * len(table) // budget), length)
+    return tuple(pad_to_multiples(x, 1, count).reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in arrays)
+
+
+def _join(chunks: Array, like: Hidden) -> Array:
+    return chunks.swapaxes(0, 1).reshape(len(like), -1, *chunks.shape[3:])[:, : like.shape[1]]

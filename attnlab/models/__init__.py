@@ -1,0 +1,1 @@
+"""Flax models, all built from the same blocks."""

@@ -1,0 +1,60 @@
+"""The attention layer."""
+
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention import backends
+from attnlab.attention.attend import Stats, evaluate
+from attnlab.attention.call import prepare
+from attnlab.attention.patterns import Causal, Full, Pattern
+from attnlab.models.config import Model
+from attnlab.models.context import Context
+from attnlab.models.layers import linear
+from attnlab.models.positions import Alibi, AlibiScores, Rope
+
+
+class Attention(nnx.Module):
+    """Projections round `attend`. To make a new kind, subclass it and override `mix`."""
+
+    def __init__(self, config: Model, pattern: Pattern | None = None, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.pattern = pattern or (Full() if config.shape == "encoder" else Causal())
+        self.query = linear(config, config.width, config.heads * config.head_width, rngs)
+        self.key = linear(config, config.width, config.key_heads * config.head_width, rngs)
+        self.value = linear(config, config.width, config.key_heads * config.head_width, rngs)
+        self.output = linear(config, config.heads * config.head_width, config.width, rngs, residual=True)
+
+    def __call__(self, x: Float[Array, "batch queries width"], context: Context) -> tuple[Array, Stats]:
+        source = x if context.source is None else context.source
+        projected = (self.query(x), self.key(source), self.value(source))
+        q, k, v = (each.reshape(*each.shape[:2], -1, self.config.head_width) for each in projected)
+        out, stats = self.mix(q, k, v, context)
+        return self.output(out.reshape(*x.shape[:2], -1)), stats
+
+    def mix(
+        self,
+        q: Float[Array, "batch queries heads dim"],
+        k: Float[Array, "batch keys kv_heads dim"],
+        v: Float[Array, "batch keys kv_heads dim"],
+        context: Context,
+    ) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
+        q, k = self.rotate(q, context.query_positions), self.rotate(k, context.positions)
+        return self.attend(q, k, v, self.pattern, context)
+
+    def rotate(self, x: Float[Array, "batch length heads dim"], positions: Int[Array, "#batch length"]) -> Array:
+        """RoPE, if this layer has it."""
+        return self.config.positions.rotate(x, positions) if isinstance(self.config.positions, Rope) else x
+
+    def attend(
+        self, q: Array, k: Array, v: Array, pattern: Pattern, context: Context, **options: Any
+    ) -> tuple[Array, Stats]:
+        """`attnlab.attend` on the model's backend, with the context's documents, and ALiBi if this layer has it."""
+        if isinstance(self.config.positions, Alibi):
+            alibi, own = AlibiScores(q.shape[2]), options.get("score_mod")
+            options["score_mod"] = alibi if own is None else lambda s, *where: alibi(own(s, *where), *where)
+        ids = {"segment_ids": context.segment_ids, "query_segment_ids": context.query_segment_ids}
+        call = prepare(q, k, v, pattern, **ids, **options)
+        out, stats = evaluate(call, backends.choose(self.config.backend, call), True)
+        return out, stats if context.probe is None else stats._replace(observed=context.probe(call, stats))

@@ -1,0 +1,92 @@
+"""Transformer blocks, and a stack of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from attnlab.attention.attend import Stats
+from attnlab.attention.merged import SAVED
+from attnlab.attention.patterns import Full
+from attnlab.errors import InputError
+from attnlab.models.attention import Attention
+from attnlab.models.config import Model
+from attnlab.models.context import Context
+from attnlab.models.layers import Mlp, dropout, norm, subkey
+from attnlab.models.linformer import LinformerAttention
+from attnlab.models.positions import NoPositions
+from attnlab.models.variants import Linformer
+
+
+class Block(nnx.Module):
+    """Attention, then cross-attention in an encoder-decoder, then an MLP, each with a residual sum and a norm."""
+
+    def __init__(self, config: Model, attention: Any, *, rngs: nnx.Rngs) -> None:
+        crosses = config.shape == "encoder_decoder"
+        self.config, self.attention = config, attention
+        without_positions = dataclasses.replace(config, positions=NoPositions())  # the sequences share no axis
+        self.cross_attention = Attention(without_positions, Full(), rngs=rngs) if crosses else None
+        self.mlp = Mlp(config, rngs=rngs)
+        self.norms = nnx.List([norm(config, rngs) for _ in range(2 + crosses)])
+
+    def __call__(
+        self, x: Float[Array, "batch length width"], contexts: Sequence[Context], key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, "batch length width"], list[Stats]]:
+        def enter(index: int, x: Array) -> Array:
+            return self.norms[index](x) if self.config.norm_first else x
+
+        def leave(index: int, x: Array, update: Array) -> Array:
+            x += dropout(update, self.config.dropout, subkey(key, index)).astype(x.dtype)
+            return x if self.config.norm_first else self.norms[index](x)
+
+        statistics = []
+        for index, (layer, context) in enumerate(zip((self.attention, self.cross_attention), contexts, strict=False)):
+            update, stats = layer(enter(index, x), context)
+            x = leave(index, x, update)
+            statistics.append(stats)
+        last = len(self.norms) - 1
+        return leave(last, x, self.mlp(enter(last, x))), statistics
+
+
+class Stack(nnx.Module):
+    def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
+        self.config, self.blocks = config, nnx.List[Block]()
+        for index in range(config.layers):
+            # A stream for each layer's attention, so that variants with more weights start alike in all others.
+            own = nnx.Rngs(rngs.params())
+            attention = _build_attention(config.layer(index), own, [block.attention for block in self.blocks])
+            self.blocks.append(Block(config.layer(index), attention, rngs=rngs))
+        self.final_norm = norm(config, rngs) if config.norm_first else None
+
+    def __call__(
+        self, x: Float[Array, "batch length width"], *contexts: Context, key: PRNGKeyArray | None
+    ) -> tuple[Array, list[Stats]]:
+        x, statistics = self.run(range(self.config.layers), x, *contexts, key=key)
+        return self.finish(x), statistics
+
+    def run(self, layers: range, x: Array, *contexts: Context, key: PRNGKeyArray | None) -> tuple[Array, list[Stats]]:
+        call, statistics = Block.__call__, []
+        if self.config.remat:  # attention's output is small, and at long contexts by far the dearest to make again
+            call = jax.checkpoint(call, policy=jax.checkpoint_policies.save_only_these_names(SAVED))
+        for index in layers:
+            x, stats = call(self.blocks[index], x, contexts, subkey(key, index))
+            statistics += stats
+        return x, statistics
+
+    def finish(self, x: Array) -> Array:
+        return x if self.final_norm is None else self.final_norm(x)
+
+
+def _build_attention(config: Model, rngs: nnx.Rngs, earlier: Sequence[nnx.Module]) -> nnx.Module:
+    spec: Any = config.attention
+    if isinstance(spec, Linformer):
+        return LinformerAttention(config, spec, rngs=rngs, earlier=earlier)
+    if not callable(spec):
+        return Attention(config, spec, rngs=rngs)
+    kind = getattr(spec, "func", spec)
+    if not (isinstance(kind, type) and issubclass(kind, nnx.Module)):
+        raise InputError(f"{kind.__name__} is no Flax layer. If it is a pattern, call it: {kind.__name__}().")
+    return spec(config, rngs=rngs)

@@ -1,0 +1,53 @@
+"""What an attention layer knows of its sequences, beside their vectors."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention.attend import Stats
+from attnlab.attention.call import Call
+from attnlab.attention.documents import positions_in_documents
+from attnlab.errors import InputError
+from attnlab.kernels.scoring import static
+
+type Probe = Callable[[Call, Stats], Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Positions count from each document's start. `segment_ids` of None means one document."""
+
+    segment_ids: Int[Array, "batch keys"] | None
+    positions: Int[Array, "#batch keys"]
+    query_positions: Int[Array, "#batch queries"]
+    query_segment_ids: Int[Array, "batch queries"] | None = None
+    source: Float[Array, "batch keys width"] | None = None  # gives the keys and values, if the layer's input does not
+    probe: Probe | None = static(default=None)  # its result is returned as Stats.observed
+
+    @classmethod
+    def of(cls, length: int, segment_ids: Int[Array, "batch length"] | None, probe: Probe | None = None) -> "Context":
+        """For self-attention."""
+        positions = jnp.arange(length)[None] if segment_ids is None else positions_in_documents(segment_ids)
+        return cls(segment_ids, positions, positions, probe=probe)
+
+    def reading(self, other: "Context", source: Float[Array, "batch keys width"]) -> "Context":
+        """For cross-attention from this sequence to another. Documents pair up by their ids."""
+        if (self.segment_ids is None) != (other.segment_ids is None):
+            raise InputError("Cross-attention needs segment ids for both sequences, or for neither.")
+        return Context(other.segment_ids, other.positions, self.positions, self.segment_ids, source, probe=self.probe)
+
+    def document_slots(self, limit: int) -> tuple[Int[Array, "batch keys"] | None, int, Float[Array, "#batch 1 1"]]:
+        """For layers with state per document: each token's slot from 1 (0 for padding), the number of slots, and a
+        factor for the output. That is NaN where a row has too many documents, since traced code cannot raise."""
+        if self.segment_ids is None:
+            return None, 1, jnp.ones((1, 1, 1))
+        real = self.segment_ids != 0
+        slots = jnp.cumsum(real & (self.positions == 0), axis=1) * real
+        if not isinstance(slots, jax.core.Tracer) and slots.max() > limit:
+            raise InputError(f"A row holds {slots.max()} documents, and Model.max_documents is {limit}.")
+        return slots, limit, jnp.where(slots.max(axis=1) > limit, jnp.nan, 1.0)[:, None, None]

@@ -1,0 +1,103 @@
+"""The small layers."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from attnlab.errors import InputError
+from attnlab.models.config import Model
+from attnlab.models.positions import Learned, Sinusoidal
+
+
+def initial_scale(fan_in: int) -> float:
+    """The standard deviation of fresh weights: GPT-2's 0.02 at GPT-2's width."""
+    return 0.55 / math.sqrt(fan_in)
+
+
+def linear(config: Model, inputs: int, outputs: int, rngs: nnx.Rngs, *, residual: bool = False) -> nnx.Linear:
+    """One that writes to the residual stream starts smaller, so that the stream's size does not grow with depth."""
+    init = nnx.initializers.normal(initial_scale(inputs) / (math.sqrt(2 * config.layers) if residual else 1))
+    return nnx.Linear(inputs, outputs, use_bias=config.bias, dtype=config.dtype, kernel_init=init, rngs=rngs)
+
+
+def norm(config: Model, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    kind = nnx.RMSNorm if config.norm == "rms" else nnx.LayerNorm
+    return kind(config.width, epsilon=config.norm_epsilon, dtype=config.dtype, use_fast_variance=False, rngs=rngs)
+
+
+def vectors(config: Model, count: int, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param(initial_scale(config.width) * jax.random.normal(rngs.params(), (count, config.width)))
+
+
+def dropout(x: Array, rate: float, key: PRNGKeyArray | None) -> Array:
+    if key is None or rate == 0:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def subkey(key: PRNGKeyArray | None, index: int) -> PRNGKeyArray | None:
+    return None if key is None else jax.random.fold_in(key, index)
+
+
+def require_length(config: Model, length: int, what: str) -> None:
+    if length > config.max_length:
+        raise InputError(
+            f"{what} end at Model.max_length, {config.max_length}, so a length of {length} is unsupported."
+        )
+
+
+class Mlp(nnx.Module):
+    def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
+        self.gate = linear(config, config.width, config.hidden_width, rngs) if config.activation == "swiglu" else None
+        self.up = linear(config, config.width, config.hidden_width, rngs)
+        self.down = linear(config, config.hidden_width, config.width, rngs, residual=True)
+
+    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        return self.down(jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+class Vocabulary(nnx.Module):
+    """From token ids to vectors, and back to logits."""
+
+    def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
+        if config.vocab_size is None:
+            raise InputError("Model.vocab_size is needed to build a model without a tokenizer.")
+        self.config, self.size = config, config.vocab_size
+        self.embedding = vectors(config, self.size, rngs)
+        self.unembedding = None if config.tie_embeddings else vectors(config, self.size, rngs)
+
+    def embed(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
+        """An id outside the vocabulary is an error, or under `jit`, where nothing can raise, gives NaN."""
+        if jnp.ndim(tokens) != 2:
+            raise InputError(f"Tokens must have the shape [batch, length], not {jnp.shape(tokens)}.")
+        if not isinstance(tokens, jax.core.Tracer) and not 0 <= tokens.min() <= tokens.max() < self.size:
+            raise InputError(f"Token ids run from {tokens.min()} to {tokens.max()}; the vocabulary has {self.size}.")
+        return self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False).astype(self.config.dtype)
+
+    @property
+    def output_table(self) -> Float[Array, "vocabulary width"]:
+        return (self.embedding if self.unembedding is None else self.unembedding)[...]
+
+
+def logits(hidden: Float[Array, "*tokens width"], table: Float[Array, "vocabulary width"]) -> Array:
+    return jnp.einsum("...w,vw->...v", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
+
+
+class AddPositions(nnx.Module):
+    """Applies the encodings that act on embeddings. Waves are scaled to a fresh table's size, to compare fairly."""
+
+    def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
+        self.config, self.encoding = config, config.layer(0).positions
+        self.table = vectors(config, config.max_length, rngs) if isinstance(self.encoding, Learned) else None
+
+    def __call__(self, x: Float[Array, "batch length width"], positions: Int[Array, "#batch length"]) -> Array:
+        if self.table is not None:
+            require_length(self.config, x.shape[1], "Learned positions")
+            return x + self.table[positions].astype(x.dtype)
+        if isinstance(self.encoding, Sinusoidal):
+            waves = self.encoding.table(positions, self.config.width)
+            return x + (math.sqrt(2) * initial_scale(self.config.width) * waves).astype(x.dtype)
+        return x

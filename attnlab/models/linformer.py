@@ -1,0 +1,87 @@
+"""Linformer: keys and values projected along the sequence, by learned E and F."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from attnlab.attention.attend import Stats
+from attnlab.attention.documents import Queries
+from attnlab.attention.parts import Memory, Part
+from attnlab.attention.patterns import Window
+from attnlab.models.attention import Attention
+from attnlab.models.config import Model
+from attnlab.models.context import Context
+from attnlab.models.layers import require_length
+from attnlab.models.variants import Linformer
+
+
+class LinformerAttention(Attention):
+    def __init__(self, config: Model, spec: Linformer, *, rngs: nnx.Rngs, earlier: Sequence[nnx.Module] = ()) -> None:
+        super().__init__(config, rngs=rngs)
+        self.spec = spec
+        twins = [layer for layer in earlier if isinstance(layer, LinformerAttention) and layer.spec == spec]
+        self.e: nnx.Param = twins[0].e if twins and spec.sharing == "layerwise" else self._projection(rngs)
+        self.f = self._projection(rngs) if spec.sharing in ("none", "headwise") else None
+
+    def _projection(self, rngs: nnx.Rngs) -> nnx.Param:
+        """[length, kv_heads or 1, rows]. It starts near the mean of each row's own stretch of tokens."""
+        length, rows = self.spec.chunk if self.spec.causal else self.config.max_length, self.spec.row_count
+        pooling = jax.nn.one_hot(jnp.arange(length) * rows // length, rows)[:, None] * min(rows / length, 1)
+        shape = (length, self.config.key_heads if self.spec.sharing == "none" else 1, rows)
+        return nnx.Param(pooling + 0.1 / length**0.5 * jax.random.normal(rngs.params(), shape))
+
+    def mix(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Stats]:
+        e, f = (weights[...].astype(k.dtype) for weights in (self.e, self.e if self.f is None else self.f))
+        q = self.rotate(q, context.query_positions)
+        return (self._mix_chunks if self.spec.causal else self._mix_documents)(q, k, v, e, f, context)
+
+    def _mix_documents(self, q: Array, k: Array, v: Array, e: Array, f: Array, context: Context) -> tuple[Array, Stats]:
+        require_length(self.config, k.shape[1], "Linformer's projections")
+        slots, count, validity = context.document_slots(self.config.max_documents)
+        slots = jnp.ones(k.shape[:2], int) if slots is None else slots
+        member = jax.nn.one_hot(slots - 1, count, dtype=k.dtype).mT[..., None, None]
+        keys, values = (
+            _project(weights[context.positions][:, None], member * x[:, None])
+            for weights, x in ((e, self.rotate(k, context.positions)), (f, v))
+        )
+        memory = Memory(keys, values, jnp.broadcast_to(jnp.arange(keys.shape[1]) % self.spec.row_count, keys.shape[:2]))
+        part = Part(
+            (slots - 1) * self.spec.row_count, slots * self.spec.row_count, reach=self.spec.row_count, memory=memory
+        )
+        out, stats = self.attend(q, k, v, _Summaries(part), context)
+        return out * validity[..., None].astype(out.dtype), stats
+
+    def _mix_chunks(self, q: Array, k: Array, v: Array, e: Array, f: Array, context: Context) -> tuple[Array, Stats]:
+        (batch, length), chunk, rows = k.shape[:2], self.spec.chunk, self.spec.row_count
+        positions = jnp.broadcast_to(context.positions, (batch, length))
+        finished = jnp.cumsum(positions % chunk == chunk - 1, axis=1)  # chunks so far in the row
+        # Each chunk's last token. Slots that no chunk fills point at the row's end, and no query sees them.
+        wanted = jnp.arange(max(length // chunk, 1)) + 1
+        last = jnp.minimum(jax.vmap(jnp.searchsorted, (0, None))(finished, wanted), length - 1)
+        row = jnp.arange(batch)[:, None]
+        members = jnp.maximum(last[..., None] + jnp.arange(1 - chunk, 1), 0)
+        keys, values = (_project(weights[None, None], x[row[..., None], members]) for weights, x in ((e, k), (f, v)))
+        last = jnp.repeat(last, rows, axis=1)
+        memory = Memory(self.rotate(keys, positions[row, last]), values, last)
+        part = Part((finished - (positions + 1) // chunk) * rows, finished * rows, memory=memory)
+        pattern = _Summaries(part, Window(self.spec.window))
+        return self.attend(q, self.rotate(k, context.positions), v, pattern, context)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Summaries:
+    part: Part
+    window: Window | None = None
+
+    def parts(self, queries: Queries) -> Sequence[Part]:
+        return [*(self.window.parts(queries) if self.window else ()), self.part]
+
+
+def _project(
+    weights: Float[Array, "#batch #pieces length #heads rows"], x: Float[Array, "batch pieces length heads dim"]
+) -> Float[Array, "batch pieces*rows heads dim"]:
+    return jnp.einsum("bpthr,bpthd->bprhd", weights, x).reshape(len(x), -1, *x.shape[3:])

@@ -1,0 +1,34 @@
+"""Progress in the terminal: a bar, or a line now and then where the output is a file."""
+
+import contextlib
+import datetime
+import logging
+import time
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from attnlab.progress import console
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Display(contextlib.AbstractContextManager):
+    def __init__(self, step: int, steps: int) -> None:
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4)
+        self._task = self._bar.add_task("compiling", total=steps, completed=step)
+        self._steps, self._next_line = steps, 0.0
+        self._bar.start()
+
+    def update(self, step: int, loss: float, tokens_per_second: float, seconds_a_step: float) -> None:
+        left = datetime.timedelta(seconds=round((self._steps - step) * seconds_a_step))
+        status = f"loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable and (time.monotonic() >= self._next_line or step == self._steps):
+            logger.info("Step %d/%d  %s", step, self._steps, status)
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.stop()

@@ -1,0 +1,90 @@
+"""Everything that describes a training run."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import optax
+
+from attnlab.data.loading import Objective
+from attnlab.data.sources import Data
+from attnlab.errors import InputError, require_at_least
+from attnlab.models.config import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """AdamW. The rate rises linearly, then decays to `final_share` of its peak at the last step."""
+
+    learning_rate: float = 3e-3
+    warmup_steps: int = 50
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    final_share: float = 0.1
+    weight_decay: float = 0.1  # of matrices, not of biases and norms
+    clip_norm: float | None = 1.0
+    beta1: float = 0.9
+    beta2: float = 0.95
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "learning_rate", "warmup_steps", "weight_decay")
+        require_at_least(1e-30, self, "clip_norm")
+        for name, below in (("beta1", 1), ("beta2", 1), ("learning_rate", float("inf"))):
+            if not 0 <= getattr(self, name) < below:
+                raise InputError(f"Optimizer.{name} must be at least 0 and below {below}, not {getattr(self, name)}.")
+        if not 0 <= self.final_share <= 1:
+            raise InputError(f"Optimizer.final_share must be from 0 to 1, not {self.final_share}.")
+
+    def schedule(self, steps: int) -> optax.Schedule:
+        peak, warmup, remaining = self.learning_rate, self.warmup_steps, max(steps - 1 - self.warmup_steps, 1)
+        decay = {
+            "cosine": optax.cosine_decay_schedule(peak, remaining, self.final_share),
+            "linear": optax.linear_schedule(peak, peak * self.final_share, remaining),
+            "constant": optax.constant_schedule(peak),
+        }[self.decay]
+        return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1)), decay], [warmup])
+
+    def build(self, steps: int) -> optax.GradientTransformation:
+        def matrices(weights: optax.Params) -> optax.Params:
+            return jax.tree.map(lambda x: x.ndim > 1, weights)
+
+        adamw = optax.adamw(self.schedule(steps), self.beta1, self.beta2, weight_decay=self.weight_decay, mask=matrices)
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm or float("inf")), adamw)
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    steps: int = 1000
+    batch_size: int = 16  # sequences a step, over all devices and all accumulated passes
+    accumulation: int = 1  # passes a step
+    seed: int = 0
+    log_every: int = 10
+    validate_every: int = 250
+    validation_tokens: int = 65_536  # about this many, spread over the validation text
+    checkpoint_every: int = 250
+    keep_checkpoints: int = 3
+    mesh: dict[str, int] = dataclasses.field(default_factory=dict)  # empty: data-parallel over all devices
+
+    def __post_init__(self) -> None:
+        counts = [field.name for field in dataclasses.fields(self) if field.name not in ("seed", "mesh")]
+        require_at_least(1, self, *counts)
+        for name in ("seed", "steps"):
+            if not 0 <= getattr(self, name) < 2**31:
+                raise InputError(f"Training.{name} must be at least 0 and below 2**31, not {getattr(self, name)}.")
+        if self.batch_size % self.accumulation:
+            raise InputError(f"Training.accumulation ({self.accumulation}) must divide BATCH_SIZE ({self.batch_size}).")
+
+    @property
+    def pass_size(self) -> int:
+        return self.batch_size // self.accumulation
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    model: Model = dataclasses.field(default_factory=Model)
+    data: Data = dataclasses.field(default_factory=Data)
+    objective: Objective = dataclasses.field(default_factory=Objective)
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    training: Training = dataclasses.field(default_factory=Training)
+
+    def __post_init__(self) -> None:
+        self.objective.stride(self.model)

@@ -1,0 +1,127 @@
+"""The training loop."""
+
+import logging
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from attnlab import sharding
+from attnlab.errors import InputError
+from attnlab.evaluation.heads import head_means
+from attnlab.evaluation.scores import Scorer
+from attnlab.storage import checkpoints
+from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run
+from attnlab.training.display import Display
+from attnlab.training.experiment import Experiment
+from attnlab.training.plan import Plan
+from attnlab.training.records import Records
+from attnlab.training.signals import Stopped, stop_requests
+from attnlab.training.step import Metrics, State, Stepper
+
+logger = logging.getLogger(__name__)
+
+
+def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None) -> None:
+    """Trains in `workdir`, from its newest checkpoint if it has one. `config` is saved there as config.gin."""
+    plan, run, steps = Plan.of(experiment), Run(Path(workdir).expanduser()), experiment.training.steps
+    plan.require_same_run(run)
+    with run.locked():
+        plan.require_same_run(run)  # again, now that no other process can change the answer
+        step = run.latest_step() or 0
+        if step >= steps:
+            logger.info("%s has reached step %d. Raise STEPS to go on.", run.folder, step)
+            return
+        devices = f"{plan.mesh.size} x {jax.devices()[0].device_kind}"
+        logger.info(
+            "%s parameters on %s, attention backend %s.", f"{plan.parameters:,}", devices, " and ".join(plan.backends)
+        )
+        logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
+        with jax.set_mesh(plan.mesh), Display(step, steps) as display:
+            trainer = Trainer(plan, run, step, display)
+            run.write(plan.manifest(), config, plan.tokenizer)
+            saver = checkpoints.Saver(run.checkpoints, experiment.training.keep_checkpoints)
+            with stop_requests() as stops, saver, Records(run, step, config) as records:
+                trainer.run(records, saver, stops)
+        if trainer.step < steps:
+            raise Stopped(trainer.step, stops[0])
+
+
+class Trainer:
+    def __init__(self, plan: Plan, run: Run, step: int, display: Display) -> None:
+        self.plan, self.training, self.step, self.display = plan, plan.experiment.training, step, display
+        self.seed, stepper, everywhere = (
+            np.int32(self.training.seed),
+            Stepper(plan.experiment),
+            sharding.replicated(plan.mesh),
+        )
+        initialise = jax.jit(stepper.initial_state, out_shardings=everywhere)
+        shapes = initialise.eval_shape(self.seed)
+        if step:
+            items = zip((WEIGHTS, OPTIMIZER), shapes, strict=True)
+            concrete = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
+            self.state = State(
+                *(
+                    checkpoints.restore(run.checkpoints, step, name, jax.tree.map(concrete, like))
+                    for name, like in items
+                )
+            )
+        else:
+            self.state = initialise(self.seed)
+        jitted = jax.jit(stepper.step, donate_argnums=0, out_shardings=everywhere)
+        self.advance = jitted.lower(self.state, plan.batch(step), self.seed, np.int32(step)).compile()
+        self.scorer = Scorer(stepper.structure, plan.mesh)
+        self.timed_from = step, time.perf_counter()
+
+    def run(self, records: Records, saver: checkpoints.Saver, stops: list[int]) -> None:
+        training, waiting = self.training, None
+        self.timed_from = self.step, time.perf_counter()
+        while self.step < training.steps:
+            self.state, metrics = self.advance(self.state, self.plan.batch(self.step), self.seed, np.int32(self.step))
+            if waiting is not None:  # a step behind, so that the device always has work queued
+                self._report(records, self.step, waiting)
+            self.step, waiting, stopping = self.step + 1, metrics, bool(stops)
+            validating, saving = self._due(training.validate_every), stopping or self._due(training.checkpoint_every)
+            if validating or saving:
+                self._report(records, self.step, waiting, validating)
+                if saving:
+                    saver.save(self.step, {WEIGHTS: self.state.weights, OPTIMIZER: self.state.optimizer})
+                waiting, self.timed_from = None, (self.step, time.perf_counter())
+            saver.check()
+            if stopping:
+                return
+
+    def _due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self.training.steps
+
+    def _report(self, records: Records, step: int, metrics: Metrics, validating: bool = False) -> None:
+        metrics = jax.device_get(metrics)
+        line: dict[str, Any] = {name: float(value) for name, value in metrics._asdict().items() if name != "heads"}
+        if broken := [name for name, value in line.items() if not math.isfinite(value)]:
+            raise InputError(
+                f"Training diverged at step {step}: the {broken[0].replace('_', ' ')} is {line[broken[0]]}. "
+                "Nothing was saved from it. Try a lower LEARNING_RATE, in a new --workdir."
+            )
+        seconds = (time.perf_counter() - self.timed_from[1]) / (step - self.timed_from[0])
+        line["tokens_per_second"] = self.training.batch_size * self.plan.experiment.objective.seq_len / seconds
+        self.display.update(step, line["loss"], line["tokens_per_second"], seconds)
+        if step % self.training.log_every and not validating:
+            return
+        heads = head_means(metrics.heads)
+        records.scalars(step, {f"train/{name}": value for name, value in line.items()})
+        records.entropy(step, list(metrics.heads), heads)
+        line["entropy_bits"] = float(np.mean(heads["entropy_bits"]))
+        records.line({"step": step, **line, **(self._validate(records) if validating else {})})
+
+    def _validate(self, records: Records) -> dict[str, float]:
+        limit = math.ceil(self.training.validation_tokens / self.plan.experiment.objective.seq_len)
+        scores = self.scorer(self.state.weights, self.plan.validation_rows, self.training.pass_size, limit)
+        values = {name: getattr(scores, name) for name in ("loss", "bits_per_byte", "accuracy")}
+        records.scalars(self.step, {f"validation/{name}": value for name, value in values.items()})
+        records.entropy_picture(self.step, scores.layers, scores.heads)
+        logger.info("Step %d  validation loss %.3f, %.3f bits per byte", self.step, scores.loss, scores.bits_per_byte)
+        return {f"validation_{name}": value for name, value in values.items()}

@@ -1,0 +1,112 @@
+"""Every check that an experiment can run in a folder. Nothing here compiles the model or writes to the folder."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from attnlab import sharding
+from attnlab.attention import backends
+from attnlab.data.batches import Batch, Rows, training_batch
+from attnlab.data.loading import load_splits, with_vocabulary
+from attnlab.data.tokenizers import Tokenizer, load_tokenizer
+from attnlab.errors import InputError
+from attnlab.evaluation.losses import read_batch
+from attnlab.models.build import abstract_model, count_parameters
+from attnlab.models.config import Model
+from attnlab.storage.descriptions import OBJECT, describe
+from attnlab.storage.runs import Run
+from attnlab.training.experiment import Experiment, Training
+
+# What a continued run may change. Data is compared by its fingerprint, so that files may move.
+_FREE = {
+    "model": {"backend", "remat"},
+    "objective": set(),
+    "optimizer": set(),
+    "training": {field.name for field in dataclasses.fields(Training)} - {"batch_size", "seed"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    experiment: Experiment  # with the vocabulary's size filled in
+    tokenizer: Tokenizer
+    mesh: Mesh
+    training_rows: Rows
+    validation_rows: Rows
+    data_fingerprint: str
+    parameters: int
+    backends: list[str]
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Plan":
+        mesh = sharding.make_mesh(experiment.training.mesh, experiment.training.pass_size)
+        tokenizer = load_tokenizer(experiment.data.tokenizer)
+        model, objective = with_vocabulary(experiment.model, tokenizer), experiment.objective
+        parameters, chosen = trace_model(model, objective.seq_len)
+        splits = load_splits(experiment.data, model, tokenizer)
+        rows = objective.rows(splits.training, model, tokenizer, training=True)
+        validation = objective.rows(splits.validation, model, tokenizer)
+        experiment = dataclasses.replace(experiment, model=model)
+        return cls(experiment, tokenizer, mesh, rows, validation, splits.fingerprint, parameters, chosen)
+
+    def batch(self, step: int) -> Batch:
+        training = self.experiment.training
+        batch = training_batch(self.training_rows, training.seed, step, training.batch_size)
+        return jax.device_put(batch, sharding.by_batch(self.mesh))
+
+    def manifest(self) -> dict[str, Any]:
+        return {
+            **{name: describe(part) for name, part in vars(self.experiment).items()},
+            "tokenizer": {"name": self.tokenizer.name, "fingerprint": self.tokenizer.fingerprint},
+            "data_fingerprint": self.data_fingerprint,
+            "parameters": self.parameters,
+        }
+
+    def require_same_run(self, run: Run) -> None:
+        if run.has_results() and (difference := next(self._differences(run.manifest()), None)):
+            raise InputError(f"{run.folder} holds another run: {difference}. Choose another --workdir.")
+
+    def _differences(self, stored: dict[str, Any]) -> Iterator[str]:
+        current = self.manifest()
+        if stored["tokenizer"]["fingerprint"] != self.tokenizer.fingerprint:
+            yield f"its tokenizer, {stored['tokenizer']['name']}, is not this {self.tokenizer.name}"
+        for part, free in _FREE.items():
+            for name, value in stored[part].items():
+                if name not in free and value != current[part].get(name):
+                    there, here = (_brief(each) for each in (value, current[part].get(name)))
+                    yield f"its {stored[part][OBJECT]}.{name} is {there}, not {here}"
+        if stored["data_fingerprint"] != self.data_fingerprint:
+            source = stored["data"].get("source") or "Python's standard library"
+            yield f"its data, from {source}, differs from this data or is split another way"
+
+
+def trace_model(config: Model, length: int) -> tuple[int, list[str]]:
+    """Runs the model on shapes alone, which raises whatever it would. Gives its parameter count and its backends."""
+    if config.backend == "pallas" and (obstacle := backends.device_obstacle(jax.devices()[0].device_kind)):
+        raise InputError(f"The pallas backend {obstacle}. Set Model.backend to 'auto'.")
+    model, chosen = abstract_model(config), set()
+    structure, weights = nnx.split(model)
+    ids = np.ones((1, length), np.int32)
+    batch = Batch(ids, ids, ids, ids > 0, *((ids, ids) if config.shape == "encoder_decoder" else ()))
+
+    def read(weights: Any, batch: Batch) -> None:
+        read_batch(
+            nnx.merge(structure, weights),
+            batch,
+            probe=lambda call, _: chosen.add(backends.choose(config.backend, call)),
+        )
+
+    jax.eval_shape(read, weights, batch)
+    return count_parameters(model), sorted(chosen)
+
+
+def _brief(described: Any) -> str:
+    if isinstance(described, dict) and OBJECT in described:
+        settings = ", ".join(f"{name}={_brief(value)}" for name, value in described.items() if name != OBJECT)
+        return f"{described[OBJECT]}({settings})"
+    return f"[{', '.join(map(_brief, described))}]" if isinstance(described, list) else repr(described)

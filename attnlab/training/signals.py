@@ -1,0 +1,33 @@
+"""Turns SIGTERM and Ctrl-C into a request to stop after the current step."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+
+class Stopped(Exception):
+    """Training saved its state and stopped early."""
+
+    def __init__(self, step: int, signal_number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name} at step {step}. The same command resumes.")
+        self.signal_number = signal_number
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """The signals received so far. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,74 @@
+"""One training step, as a pure function."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from attnlab.data.batches import Batch
+from attnlab.evaluation.heads import HeadSums, sum_heads
+from attnlab.evaluation.losses import read_batch, total_loss
+from attnlab.models.build import abstract_model, build_model
+from attnlab.training.experiment import Experiment
+
+
+class State(NamedTuple):
+    weights: dict[str, Any]
+    optimizer: optax.OptState
+
+
+class Metrics(NamedTuple):
+    loss: Float[Array, ""]
+    learning_rate: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+    weight_norm: Float[Array, ""]
+    heads: dict[str, HeadSums]
+
+
+class Stepper:
+    def __init__(self, experiment: Experiment) -> None:
+        self.config, self.passes = experiment.model, experiment.training.accumulation
+        self.structure = nnx.graphdef(abstract_model(self.config))
+        self.optimizer = experiment.optimizer.build(experiment.training.steps)
+        self.schedule = experiment.optimizer.schedule(experiment.training.steps)
+
+    def initial_state(self, seed: Int[Array, ""]) -> State:
+        weights = nnx.to_pure_dict(nnx.state(build_model(self.config, jax.random.key(seed))))
+        return State(weights, self.optimizer.init(weights))
+
+    def step(self, state: State, batch: Batch, seed: Int[Array, ""], index: Int[Array, ""]) -> tuple[State, Metrics]:
+        key = jax.random.fold_in(jax.random.key(~seed), index)  # not the key that made the weights
+        loss, gradients, heads = self.gradients(state.weights, batch, key)
+        updates, moments = self.optimizer.update(gradients, state.optimizer, state.weights)
+        weights: Any = optax.apply_updates(state.weights, updates)
+        norms = optax.tree.norm(gradients), optax.tree.norm(weights)
+        return State(weights, moments), Metrics(loss, jnp.asarray(self.schedule(index)), *norms, heads)
+
+    def gradients(self, weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Any, dict[str, HeadSums]]:
+        """Of the mean loss over the whole batch's targets, however they fall among the passes."""
+
+        def summed_loss(weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, tuple]:
+            model = nnx.merge(self.structure, weights)
+            output, targets, scored = read_batch(model, batch, key)
+            loss = total_loss(output.hidden, model.vocabulary.output_table, targets, scored.astype(jnp.float32))
+            return loss, (scored.sum(), sum_heads(self.config, output.stats, scored))
+
+        one_pass = jax.value_and_grad(summed_loss, has_aux=True)
+        if self.passes == 1:
+            sums = one_pass(weights, batch, key)
+        else:
+            # A pass takes every n-th row, so that each device keeps its own rows.
+            passes = jax.tree.map(lambda x: x.reshape(-1, self.passes, x.shape[1]).swapaxes(0, 1), batch)
+            shapes = jax.eval_shape(one_pass, weights, jax.tree.map(lambda x: x[0], passes), key)
+            sums, _ = lax.scan(
+                lambda sums, inputs: (optax.tree.add(sums, one_pass(weights, *inputs)), None),
+                optax.tree.zeros_like(shapes),
+                (passes, jax.random.split(key, self.passes)),
+            )
+        (loss, (count, heads)), gradients = sums
+        share = 1 / jnp.maximum(count, 1)
+        return loss * share, optax.tree.scale(share, gradients), heads
