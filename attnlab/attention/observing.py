@@ -1,5 +1,6 @@
 """Reductions over attention weights, a block at a time, in memory linear in the length."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -17,10 +18,13 @@ type Visit = Callable[[Float[Array, "rows share tile size"], Float[Array, "rows 
 
 
 def reduce_weights(
-    call: Call, lse: Float[Array, "batch heads queries"], visit: Visit, size: int
+    call: Call, lse: Float[Array, "batch heads queries"], visit: Visit, size: int, by_row: bool = False
 ) -> list[Float[Array, "batch heads queries size"]]:
-    """For each of the call's parts, a vector for each query, which starts as zeros. Unseen keys may come, at weight 0."""
-    return [_reduce_part(Folding(call, part), lse, visit, size) for part in call.parts]
+    """For each of the call's parts, a vector for each query, which starts as zeros. Unseen keys may come, at weight 0.
+
+    With `by_row`, a part's own keys are told by their rows in its memory, since several may share a position.
+    """
+    return [_reduce_part(Folding(call, part), lse, visit, size, by_row) for part in call.parts]
 
 
 def histogram(
@@ -34,18 +38,23 @@ def histogram(
     return totals.at[*index, bins].add(weights, mode="drop", wrap_negative_indices=False)
 
 
-def _reduce_part(folding: Folding, lse: Array, visit: Visit, size: int) -> Array:
+def _reduce_part(folding: Folding, lse: Array, visit: Visit, size: int, by_row: bool) -> Array:
     problem, keep = folding.problem(), folding.call.keep
     selection = None if keep is None else top_k.Selection(problem, keep)
     tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
     zeros = jnp.zeros((tiling.sizes.rows, tiling.share, tiling.sizes.tile, size))
+    numbering = tiling
+    if by_row and (memory := folding.part.memory):
+        rows = jnp.indices(memory.positions.shape)[1]
+        part = dataclasses.replace(folding.part, memory=memory._replace(positions=rows))
+        numbering = Tiling(Folding(folding.call, part).problem(), tiling.sizes)
 
     def reduce_tile(inputs: tuple[Tile, Array, Array]) -> Array:
         tile, lse, chosen = inputs
 
         def visit_block(block: Array, vectors: Array) -> Array:
             return visit(
-                vectors, tiling.split_heads(xla.weights(tiling, tile, block, lse)), tiling.indices(tile, block)
+                vectors, tiling.split_heads(xla.weights(tiling, tile, block, lse)), numbering.indices(tile, block)
             )
 
         if selection is None:

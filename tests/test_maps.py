@@ -1,0 +1,126 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import attnlab
+from attnlab import Linformer, Perceiver
+from attnlab.attention import reference
+from attnlab.attention.attend import evaluate
+from attnlab.attention.call import prepare
+from attnlab.data.batches import Batch
+from attnlab.evaluation import maps
+from attnlab.sharding import make_mesh, replicated
+
+TINY = {"vocab_size": 257, "layers": 1, "width": 16, "heads": 2, "max_length": 64, "max_documents": 2}
+
+
+def pooled_in_numpy(weights, pooled):
+    """The panels that the full matrix [heads, queries, keys] gives."""
+    weights = np.asarray(weights)
+    rows = np.arange(0, pooled.queries.length, pooled.queries.cell)
+    counts = np.add.reduceat(weights[0].sum(axis=-1) > 0, rows)
+    means = np.add.reduceat(weights, rows, axis=1) / np.maximum(counts, 1)[:, None]
+    lengths = [axis.length for axis in pooled.keys]
+    pieces = np.split(means[..., -sum(lengths) :], np.cumsum(lengths)[:-1], axis=-1)
+    return [
+        np.add.reduceat(piece, np.arange(0, axis.length, axis.cell), axis=-1)
+        for piece, axis in zip(pieces, pooled.keys, strict=True)
+    ]
+
+
+def check(pooled, weights):
+    for panel, expected in zip(pooled.panels, pooled_in_numpy(weights, pooled), strict=True):
+        np.testing.assert_allclose(panel, expected, atol=1e-5)
+    assert sum(panel.sum(axis=-1) for panel in pooled.panels).max() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        attnlab.Causal(),
+        attnlab.Window(9, sinks=2),
+        attnlab.Strided(7),
+        attnlab.Dilated(5, 3, causal=False),
+        attnlab.Prefix(20),
+        attnlab.TopK(5),
+    ],
+    ids=repr,
+)
+def test_patterns_with_packing_padding_and_shared_keys(pattern, monkeypatch):
+    monkeypatch.setattr(maps, "_QUERIES_AT_ONCE", 128)  # three turns, of which the last overlaps
+    rng = np.random.default_rng(0)
+    q, k = (rng.normal(size=(1, 300, heads, 8)).astype(np.float32) for heads in (4, 2))
+    ids = np.repeat([1, 2, 0], [110, 160, 30])[None]
+
+    @jax.jit
+    def read(q, k, ids):
+        call = prepare(q, k, k, pattern, segment_ids=ids)
+        return maps.pool(call, evaluate(call, "xla", True)[1], size=23), reference.weights(call)[0][0]
+
+    pooled, weights = read(q, k, ids)
+    assert pooled.panels[0].shape == (4, 22, 22)
+    check(pooled, weights)
+
+
+SHAPES = {
+    "causal Linformer": (
+        {"attention": Linformer(rows=2, chunk=8, window=8), "positions": attnlab.Alibi()},
+        {"layer_0": "40 tokens: 40 tokens, 10 summaries"},
+    ),
+    "Linformer": (
+        {"shape": "encoder", "attention": Linformer(rows=6, causal=False)},
+        {"layer_0": "40 tokens: 6 summaries"},
+    ),
+    "Perceiver AR": (
+        {"attention": Perceiver(12), "layers": 2},
+        {"layer_0": "12 latents: 40 tokens", "layer_1": "12 latents: 12 latents"},
+    ),
+    "Perceiver IO": (
+        {"shape": "encoder", "attention": Perceiver(12), "layers": 3},
+        {"layer_0": "12 latents: 40 tokens", "layer_1": "12 latents: 12 latents", "layer_2": "40 tokens: 12 latents"},
+    ),
+    "encoder-decoder": (
+        {"shape": "encoder_decoder"},
+        {"encoder_0": "25 source: 25 source", "decoder_0": "40 target: 40 target", "cross_0": "40 target: 25 source"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("changes", "axes"), SHAPES.values(), ids=SHAPES)
+def test_model_shapes(changes, axes):
+    config = attnlab.Model(**TINY | changes | {"backend": "reference"})
+    structure, shapes = nnx.split(nnx.eval_shape(lambda: attnlab.build_model(config)))
+    rng = np.random.default_rng(0)
+    weights = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(np.float32), shapes)
+    tokens = rng.integers(257, size=(1, 40))
+    source = {"source": tokens[:, :25]} if config.shape == "encoder_decoder" else {}
+
+    def probe(call, stats):
+        return maps.pool(call, stats, size=16), reference.weights(call)[0][0]
+
+    stats = jax.jit(lambda weights: nnx.merge(structure, weights).read(tokens, probe=probe, **source).stats)(weights)
+    named = maps.name_axes(config, {layer: each.observed[0] for layer, each in stats.items()})
+    assert list(named) == list(axes)
+    for layer, pooled in named.items():
+        check(pooled, stats[layer].observed[1])
+        rows, *columns = (f"{axis.length} {axis.name}" for axis in (pooled.queries, *pooled.keys))
+        assert f"{rows}: {', '.join(columns)}" == axes[layer]
+
+
+def test_the_picture_shows_the_first_row_under_a_mesh():
+    structure, weights = nnx.split(attnlab.build_model(attnlab.Model(**TINY)))
+    tokens = np.arange(4 * 32).reshape(4, 32)
+    ids = np.ones_like(tokens)
+    ids[0, 16:] = 2
+    mesh = make_mesh({"data": 2}, 4)
+    with jax.set_mesh(mesh):
+        picture = maps.MapDrawer(structure)(
+            jax.device_put(weights, replicated(mesh)), Batch(tokens, ids, tokens, ids > 0)
+        )
+    assert picture.dtype == np.uint8
+    for left in (maps._LEFT, picture.shape[1] - maps._TILE - 2 * maps._GAP):
+        cells = picture[maps._TOP : maps._TOP + maps._TILE : 4, left : left + maps._TILE : 4]
+        seen = (cells != maps.palette()[0]).any(axis=-1)
+        np.testing.assert_array_equal(seen, np.tril(ids[0, :, None] == ids[0]))
+        np.testing.assert_array_equal(cells[0, 0], maps.palette()[255])  # the first query has one key
