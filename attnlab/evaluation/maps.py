@@ -66,7 +66,10 @@ def key_groups(call: Call) -> list[tuple[Part, ...]]:
 def select_queries(call: Call, first: Int[Array, ""] | int, count: int) -> Call:
     if count == call.q.shape[1]:
         return call
-    cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=count, axis=1)
+
+    def cut(x: Array | int) -> Array:
+        return lax.dynamic_slice_in_dim(jnp.asarray(x), first, count, axis=1)
+
     parts = tuple(dataclasses.replace(part, start=cut(part.start), end=cut(part.end)) for part in call.parts)
     queries = jax.tree.map(cut, call.queries)
     return dataclasses.replace(call, q=cut(call.q), queries=queries, parts=parts, known_offset=None)

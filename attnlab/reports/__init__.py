@@ -1,0 +1,1 @@
+"""Sweep tables and plots, and the attention viewer."""
