@@ -27,9 +27,11 @@ _MODULES = {
     "models.variants": ("Linformer", "Perceiver"),
     "data.loading": ("Objective",),
     "data.sources": ("Data",),
+    "data.synthetic": ("Passkey", "Recall", "Copy"),
     "storage.runs": ("load",),
     "training.experiment": ("Experiment", "Optimizer", "Training"),
     "training.loop": ("train",),
+    "reports.viewer": ("view",),
     "errors": ("InputError",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
@@ -37,6 +39,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("attnlab.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'attnlab' has no attribute {name!r}")
     return getattr(importlib.import_module(f"attnlab.{_HOMES[name]}"), name)

@@ -1,12 +1,13 @@
 """Matplotlib figures that training, evaluation and reports share."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, UInt8
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 
 def head_grid(layers: Sequence[str], panels: Mapping[str, Sequence[Float[np.ndarray, "heads"]]]) -> Figure:
@@ -16,6 +17,34 @@ def head_grid(layers: Sequence[str], panels: Mapping[str, Sequence[Float[np.ndar
         figure.colorbar(axes.imshow(np.stack(rows), aspect="auto", vmin=0))
         axes.set(title=title, xlabel="head", yticks=range(len(layers)), yticklabels=layers)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+class Curve(NamedTuple):
+    label: str
+    x: Any
+    y: Any
+    spread: Any = None
+
+
+def curves(lines: Sequence[Curve], x_label: str, y_label: str, log_x: bool = False) -> Figure:
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes, handles = figure.subplots(), []
+    for line in lines:
+        y = np.asarray(line.y, float)
+        handles += axes.plot(line.x, y, marker="o" if len(y) < 20 else None, markersize=4)
+        if line.spread is not None:
+            axes.fill_between(line.x, y - line.spread, y + line.spread, color=handles[-1].get_color(), alpha=0.2, lw=0)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    if log_x:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    if len(lines) > 1:
+        legend = figure.legend(handles, [line.label for line in lines], loc="outside right upper", frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)  # a name may hold dollar signs
     return figure
 
 

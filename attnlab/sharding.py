@@ -11,17 +11,15 @@ from attnlab.errors import InputError
 DATA, TENSOR = "data", "tensor"  # they split the batch, and the heads
 
 
-def make_mesh(sizes: Mapping[str, int], batch_size: int) -> Mesh:
+def make_mesh(sizes: Mapping[str, int], batch_size: int | None = None) -> Mesh:
     """With no sizes, data-parallel over all devices."""
-    if unknown := set(sizes) - {DATA}:
-        raise InputError(f"MESH has the axis {min(unknown)!r}, but training shards over {DATA!r} alone.")
     devices = jax.devices()
     size = sizes.get(DATA, len(devices))
     if not 1 <= size <= len(devices):
         raise InputError(f"MESH asks for {size} devices, and there are {len(devices)}.")
-    if batch_size % size:
+    if batch_size and batch_size % size:
         raise InputError(
-            f"A step's {batch_size} sequences (BATCH_SIZE over Training.accumulation) do not divide among {size} "
+            f"A pass's {batch_size} sequences (BATCH_SIZE over Training.accumulation) do not divide among {size} "
             f"devices. Raise BATCH_SIZE, or set MESH={{'{DATA}': {math.gcd(batch_size, size)}}}."
         )
     return jax.make_mesh((size,), (DATA,), (AxisType.Auto,), devices=devices[:size])

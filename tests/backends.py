@@ -69,3 +69,10 @@ def random_packing(rng, batch, length):
     """Documents of many sizes. Ids repeat, and padding may lie anywhere."""
     boundaries = rng.random((batch, length)) < rng.choice([0.005, 0.02, 0.2], (batch, 1))
     return np.take(rng.integers(0, 5, length + 1), boundaries.cumsum(1)).astype(np.int32)
+
+
+SCORE_MODS = {
+    "alibi": lambda xp, s, h, i, j: s - xp.exp2(-1.0 - h) * abs(i - j),
+    "soft_cap": lambda xp, s, h, i, j: 1.5 * xp.tanh(s / 1.5),
+    "minus_infinity": lambda xp, s, h, i, j: xp.where((i + j + h) & 3 == 0, -xp.inf, s),
+}

@@ -1,14 +1,24 @@
 import os
 import tempfile
 
-# Before JAX is imported. Subprocesses inherit all three.
+# Before JAX is imported. Subprocesses inherit these.
+_cache = tempfile.TemporaryDirectory(prefix="attnlab-tests-")
+os.environ["ATTNLAB_CACHE"] = _cache.name
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("PJRT_NPROC", "16")  # with fewer threads than warpgroups, the kernel interpreter hangs
-os.environ["ATTNLAB_CACHE"] = tempfile.mkdtemp(prefix="attnlab-tests-")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling is most of the tests' time
 
-import hypothesis
-import jax
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def free_compiled_programs():
+    yield
+    jax.clear_caches()

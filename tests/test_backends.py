@@ -1,9 +1,8 @@
 """The one suite that every backend passes. Pallas runs on a Hopper GPU if there is one, else in the interpreter."""
 
-import jax
 import numpy as np
 import pytest
-from backends import BACKENDS, PALLAS, REFERENCE, XLA, random_packing
+from backends import BACKENDS, PALLAS, REFERENCE, SCORE_MODS, XLA, random_packing
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
 
@@ -156,13 +155,6 @@ def test_padding_is_not_scored_as_zero(backend):
         backend.assert_close(actual[name], expected[name], name)
 
 
-SCORE_MODS = {
-    "alibi": lambda xp, s, h, i, j: s - xp.exp2(-1.0 - h) * abs(i - j),
-    "soft_cap": lambda xp, s, h, i, j: 1.5 * xp.tanh(s / 1.5),
-    "minus_infinity": lambda xp, s, h, i, j: xp.where((i + j + h) & 3 == 0, -xp.inf, s),
-}
-
-
 def all_score_mods(xp, s, h, i, j):
     for score_mod in SCORE_MODS.values():
         s = score_mod(xp, s, h, i, j)
@@ -196,9 +188,3 @@ def test_a_score_mod_may_hide_whole_rows_and_be_undefined_outside_the_pattern(ba
 @pytest.mark.parametrize("scale", [0.0, -0.3, 0.7])
 def test_scale(backend, scale):
     backend.check(backend.inputs(queries=20, heads=1), Causal(), scale=scale)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def free_compiled_programs():
-    yield
-    jax.clear_caches()

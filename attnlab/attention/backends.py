@@ -32,8 +32,9 @@ def choose(backend: Backend, call: Call) -> Backend:
         return "pallas" if is_hopper(device) and not _pallas_obstacle(call) else "xla"
     if backend == "pallas":
         # A function that is traced on a CPU may yet be lowered for a GPU, or interpreted.
-        undecided = device == "cpu" and isinstance(call.q, jax.core.Tracer)
-        if obstacle := _pallas_obstacle(call) or (None if undecided else device_obstacle(device)):
+        if device != "cpu" or not isinstance(call.q, jax.core.Tracer):
+            require_device(backend, device)
+        if obstacle := _pallas_obstacle(call):
             raise InputError(f"The pallas backend {obstacle}. Use the backend 'auto' or 'xla'.")
     return backend
 
@@ -52,8 +53,9 @@ def is_hopper(device_kind: str) -> bool:
     return any(card in device_kind for card in ("H100", "H200", "H800"))
 
 
-def device_obstacle(device_kind: str) -> str | None:
-    return None if is_hopper(device_kind) else f"needs an H100 or H200, and the device is {device_kind!r}"
+def require_device(backend: Backend, device_kind: str) -> None:
+    if backend == "pallas" and not is_hopper(device_kind):
+        raise InputError(f"The pallas backend needs an H100 or H200, not {device_kind!r}. Use the backend 'auto'.")
 
 
 def _device_kind(x: jax.Array) -> str:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ from attnlab.cli.gin_files import (
     Binding,
     Macro,
     Reference,
+    Statement,
     explain_bare_word,
     find_config,
     read_file,
@@ -36,34 +37,52 @@ KINDS: dict[str, type] = {**BUILT_IN, "Optimizer": Optimizer, "Training": Traini
 _BASE = SHIPPED / "configs" / "base.gin"
 
 
-class Config:
-    """configs/base.gin, then each file, then each flag. The last binding of a name holds."""
+def read_configs(names: Iterable[str | Path]) -> list[Statement]:
+    return [statement for name in names for statement in read_file(find_config(name))]
 
-    def __init__(
-        self, files: Sequence[str | Path], flags: Iterable[Binding] = (), modules: Iterable[ModuleType] = ()
-    ) -> None:
-        statements = [each for path in (_BASE, *map(find_config, files)) for each in read_file(path)]
-        self.modules = list(dict.fromkeys([*modules, *(each for each in statements if isinstance(each, ModuleType))]))
-        self.kinds = dict(KINDS)
+
+class Config:
+    """configs/base.gin, then the statements. The last binding of a name holds."""
+
+    def __init__(self, statements: Iterable[Statement], kinds: Mapping[str, type] = KINDS) -> None:
+        statements = [*read_file(_BASE), *statements]
+        self.modules = list(dict.fromkeys(each for each in statements if isinstance(each, ModuleType)))
+        self.kinds = dict(kinds)
         for module in self.modules:
             plugins = {
                 name: kind for name, kind in vars(module).items() if is_plugin(kind) and kind not in KINDS.values()
             }
             self.kinds |= {f"{module.__name__}.{name}": kind for name, kind in plugins.items()}
-        self.statements = [*(each for each in statements if isinstance(each, Binding)), *flags]
-        self.statements = [self._with_full_name(each) for each in self.statements]
+        self.statements = [self._with_full_name(each) for each in statements if isinstance(each, Binding)]
         self.bindings = {binding.key: binding for binding in self.statements}
         self.read: dict[str, Any] = {}  # each key that was used, with its unevaluated value, defaults included
         self._check_names()
 
     def experiment(self) -> Experiment:
         experiment = Experiment(*(self.build(kind.__name__) for kind in (Model, Data, Objective, Optimizer, Training)))
-        self.require_flags_read()
+        for key, value in vars(experiment.data.anchored()).items():
+            if value != getattr(experiment.data, key):
+                self.read[f"Data.{key}"] = value
         return experiment
 
-    def require_flags_read(self) -> None:
+    def override[T](self, stored: T) -> T:
+        """A stored description, with whatever the flags set in it or in its parts."""
+        if isinstance(stored, tuple):
+            return tuple(map(self.override, stored))  # type: ignore[return-value]
+        name = next((name for name, kind in self.kinds.items() if kind is type(stored)), None)
+        if name is None or not dataclasses.is_dataclass(stored):
+            return stored
+        changes = {}
+        for key, parameter in parameters(type(stored)).items():
+            binding = self.bindings.get(f"{name}.{key}")
+            flagged = binding is not None and binding.from_flag
+            changes[key] = self._argument(binding, parameter, "", ()) if flagged else self.override(getattr(stored, key))  # type: ignore[arg-type]
+        return dataclasses.replace(stored, **changes)  # type: ignore[type-var]
+
+    def require_flags_read(self, elsewhere: Container[str] = ()) -> None:
+        """`elsewhere` are keys that count as read all the same."""
         for binding in self.statements:
-            if binding.from_flag and binding.key not in self.read:
+            if binding.from_flag and binding.key not in self.read and binding.key not in elsewhere:
                 subject = f"@{binding.name}" if binding.parameter else f"%{binding.key}"
                 hint = suggest(binding.key, self.read, or_list=False)
                 raise InputError(
@@ -71,19 +90,21 @@ class Config:
                 )
 
     def build(self, name: str, scope: str = "", called: bool = True, trail: tuple[str, ...] = ()) -> Any:
+        """`trail` holds the keys whose values led here."""
+        asker = self.bindings[trail[-1]].origin if trail else name
         kind, values, origins = self.kinds[name], {}, []
         for parameter in parameters(kind).values():
             if binding := self._find(scope, f"{name}.{parameter.name}"):
                 values[parameter.name] = self._argument(binding, parameter, scope, trail)
                 origins.append(self._source(binding))
             elif parameter.default is parameter.empty:
-                raise InputError(f"@{name} needs {name}.{parameter.name}, which nothing sets.")
+                raise InputError(f"{asker}: @{name} needs {name}.{parameter.name}, which nothing sets.")
             elif parameter.default is None or isinstance(parameter.default, str | int | float):
                 self.read[f"{name}.{parameter.name}"] = parameter.default
         if issubclass(kind, nnx.Module):  # the model makes one for each layer
             return functools.partial(kind, **values)
         if not called:
-            raise InputError(f"Write @{name}(), with the brackets.")
+            raise InputError(f"{asker}: Write @{name}(), with the brackets.")
         try:
             return kind(**values)
         except InputError as error:
@@ -196,10 +217,10 @@ def _uses(value: Any) -> Iterator[Macro | Reference]:
 
 
 def _lines(values: dict[str, Any]) -> list[str]:
-    return [f"{key} = {_literal(value)}" for key, value in values.items()]
+    return [f"{key} = {literal(value)}" for key, value in values.items()]
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     match value:
         case Macro(name):
             return f"%{name}"
@@ -208,9 +229,9 @@ def _literal(value: Any) -> str:
         case BareWord(text):
             return repr(text)
         case list() | tuple():
-            return f"[{', '.join(map(_literal, value))}]"
+            return f"[{', '.join(map(literal, value))}]"
         case dict():
-            return f"{{{', '.join(f'{key!r}: {_literal(each)}' for key, each in value.items())}}}"
+            return f"{{{', '.join(f'{key!r}: {literal(each)}' for key, each in value.items())}}}"
         case float() if math.isinf(value):
             return repr(value).replace("inf", "1e999")
     return repr(value)

@@ -1,1 +1,101 @@
 """attnlab eval"""
+
+import argparse
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+
+from attnlab.attention.backends import require_device
+from attnlab.cli.config import Config
+from attnlab.cli.flags import flag_statements
+from attnlab.cli.stored import open_run
+from attnlab.data.corpus import read_pairs
+from attnlab.data.loading import Objective, Text, load_splits, load_whole
+from attnlab.data.sources import Data
+from attnlab.errors import InputError
+from attnlab.evaluation.evaluator import Evaluator, require_long_context
+from attnlab.evaluation.reach import profile_divergence
+from attnlab.evaluation.translation import bleu, translate
+from attnlab.models.transformer import EncoderDecoder
+from attnlab.reports import evaluation as report
+from attnlab.reports.tables import to_json
+from attnlab.storage.descriptions import rebuild
+from attnlab.storage.runs import Run
+
+SAMPLE_TOKENS = 16_384  # scored by --extrapolate and --heads, unless --tokens says otherwise
+TASK_EXAMPLES = 32
+
+
+def run(options: argparse.Namespace) -> None:
+    stored, config = open_run(options), Config(flag_statements(options))
+    manifest = stored.manifest()
+    model, data = (config.override(rebuild(manifest[part])) for part in ("model", "data"))
+    config.require_flags_read()
+    if data.tokenizer != manifest["data"]["tokenizer"]:
+        raise InputError("A trained model keeps its tokenizer: Data.tokenizer cannot be set here.")
+    require_device(model.backend, jax.devices()[0].device_kind)
+    if options.extrapolate or options.tasks:
+        require_long_context(model, options.rope_scaling)
+    elif options.rope_scaling:
+        raise InputError("--rope-scaling applies to --extrapolate and --tasks. Add one of them.")
+    trained: Objective = rebuild(manifest["objective"])
+    scored = options.stride or (trained.scored and min(trained.scored, options.seq_len or trained.seq_len))
+    objective = dataclasses.replace(trained, seq_len=options.seq_len or trained.seq_len, scored=scored)
+    objective.stride(model)
+    other = options.compare and _comparable(Run(Path(options.compare).expanduser()), manifest)
+    if options.plots:
+        Path(options.plots).mkdir(parents=True, exist_ok=True)
+    evaluator = Evaluator(stored.model(model), stored.tokenizer(), objective, options.batch_size)
+    own_data = data == rebuild(manifest["data"]) and options.data is None
+    text = _validation_text(evaluator, data, manifest) if own_data else load_whole(data, model, evaluator.tokenizer)
+
+    results: dict[str, Any] = {"step": stored.latest_step(), **evaluator.score(text, options.tokens)}
+    sample = options.tokens or SAMPLE_TOKENS
+    if model.shape == "encoder_decoder":
+        results |= _translation(evaluator, text, data.validation() if own_data else data, options.tokens)
+    if options.extrapolate:
+        results["extrapolation"] = evaluator.extrapolation(text, sample, scaling=options.rope_scaling)
+    if options.tasks:
+        results["tasks"] = evaluator.tasks(TASK_EXAMPLES, scaling=options.rope_scaling)
+    if options.heads or other:
+        results["heads"] = evaluator.heads(text, sample)
+    if other:
+        theirs = Evaluator(other.model(), evaluator.tokenizer, objective, options.batch_size).heads(text, sample)
+        profiles = results["heads"]["distance_profile"], theirs["distance_profile"]
+        results["comparison"] = {"model": options.compare, **profile_divergence(*profiles)}
+    print(to_json(results) if options.json else report.as_text(results))
+    if options.plots:
+        for name, figure in report.figures(results).items():
+            figure.savefig(Path(options.plots, f"{name}.png"), dpi=120)
+
+
+def _validation_text(evaluator: Evaluator, data: Data, manifest: dict[str, Any]) -> Text:
+    splits = load_splits(data, evaluator.objective, evaluator.config, evaluator.tokenizer)
+    if splits.fingerprint != manifest["data_fingerprint"]:
+        raise InputError("The run's data has changed, so its validation text is not known. Name a text with --data.")
+    return splits.validation
+
+
+def _comparable(other: Run, manifest: dict[str, Any]) -> Run:
+    theirs = other.manifest()
+    if theirs["tokenizer"]["fingerprint"] != manifest["tokenizer"]["fingerprint"]:
+        raise InputError(f"{other.folder} has another tokenizer, so its distances do not compare.")
+    if theirs["model"]["shape"] != manifest["model"]["shape"]:
+        raise InputError(f"{other.folder} is another shape of model: {theirs['model']['shape']}.")
+    return other
+
+
+def _translation(evaluator: Evaluator, text: Any, data: Data | None, limit: int | None) -> dict[str, Any]:
+    """References are read from `data` where there is one, since a tokenizer may not give the text back exactly."""
+    count, tokenizer = len(text.target.offsets) - 1, evaluator.tokenizer
+    step = max(int(text.target.offsets[-1]) // limit, 1) if limit else 1
+    if data is None:
+        pairs = [tuple(tokenizer.decode(side.document(i)) for side in text) for i in range(0, count, step)]
+    else:
+        pairs = list(itertools.islice(read_pairs(data), 0, None, step))
+    sources, references = zip(*pairs, strict=True)
+    model, length = cast(EncoderDecoder, evaluator.model), evaluator.objective.seq_len
+    return bleu(translate(model, tokenizer, sources, length, evaluator.batch_size or 32), references)

@@ -48,10 +48,14 @@ class Binding:
     value: Any
     origin: str
     from_flag: bool = False
+    folder: Path = Path()  # which its relative paths to other configs start from
 
     @property
     def key(self) -> str:
         return f"{self.scope}/{self.name}.{self.parameter}".strip("/.")
+
+
+type Statement = Binding | ModuleType  # a module is an import
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -73,7 +77,7 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
     raise InputError(f"There is no config file {name}. {suggest(str(name), nearby + shipped)}")
 
 
-def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding | ModuleType]:
+def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
     if path.resolve() in including:
         raise InputError(f"{path} includes itself.")
     try:
@@ -92,7 +96,7 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding 
         if isinstance(statement, config_parser.IncludeStatement):
             yield from read_file(included, (*including, path.resolve()))
         elif isinstance(statement, config_parser.BindingStatement):
-            yield Binding(*statement[:4], origin)  # type: ignore[call-arg]
+            yield Binding(*statement[:4], origin, folder=path.parent)  # type: ignore[call-arg]
 
 
 def read_flag(text: str, flag: str = "--set") -> Binding:

@@ -20,14 +20,14 @@ def parser() -> argparse.ArgumentParser:
         return sub
 
     train = command("train", "Train a model, or resume its training.")
-    train.add_argument(
-        "--config", action="append", required=True, metavar="FILE", help="a gin file; later ones override"
-    )
-    train.add_argument(
-        "--set", action="append", default=[], metavar="NAME=VALUE", help="a gin binding, such as STEPS=500"
-    )
-    train.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
-    train.add_argument("--workdir", help="the run's folder (default: under runs/, named after the configs and data)")
+    sweep = command("sweep", "Train and compare a grid of configs over several seeds, or continue doing so.")
+    for each in (train, sweep):
+        each.add_argument("--config", action="append", required=True, metavar="FILE", help="a gin file; later ones win")
+        each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
+        each.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
+        each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
+    sweep.add_argument("--dry-run", action="store_true", help="check and list the arms, and stop")
+    sweep.add_argument("--slurm", action="store_true", help="run each as a Slurm job, as Sweep.slurm describes")
 
     evaluate = command("eval", "Score a trained model.")
     evaluate.add_argument("--model", required=True, metavar="RUN", help="a run folder")
@@ -38,7 +38,26 @@ def parser() -> argparse.ArgumentParser:
         "--stride", type=positive, metavar="N", help="targets scored in each window (default: as trained)"
     )
     evaluate.add_argument("--batch-size", type=positive, metavar="N", help="sequences at a time")
+    evaluate.add_argument("--tokens", type=positive, metavar="N", help="score about this many, spread over the text")
+    evaluate.add_argument("--extrapolate", action="store_true", help="the same targets at 1, 2, 4 and 8 times the context")
+    evaluate.add_argument("--tasks", action="store_true", help="passkey retrieval, associative recall and copying")
+    evaluate.add_argument("--rope-scaling", choices=("linear", "yarn", "llama3"), help="stretch RoPE for those two")
+    evaluate.add_argument("--heads", action="store_true", help="each head's entropy, distance and mass on the first keys")
+    evaluate.add_argument("--compare", metavar="RUN", help="the KL divergence from that run's attention by distance")
+    evaluate.add_argument("--plots", metavar="FOLDER", help="write plots there")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    view = command("view", "Write a page that shows a model's attention on a text.")
+    view.add_argument("--model", required=True, metavar="RUN", help="a run folder")
+    text = view.add_mutually_exclusive_group(required=True)
+    text.add_argument("--data", help="a file, a folder or a Hub name")
+    text.add_argument("--text", help="the text itself")
+    view.add_argument("--document", type=positive, default=1, metavar="N", help="which of the data's (default: 1)")
+    view.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Data.field=body")
+    view.add_argument("--target", metavar="TEXT", help="for an encoder-decoder (default: its own translation)")
+    view.add_argument("--tokens", type=positive, metavar="N", help="keep only the first N tokens")
+    view.add_argument("--focus", type=int, metavar="N", help="in a long text, the first query shown token to token")
+    view.add_argument("--out", default="attention.html", metavar="FILE", help="default: attention.html")
     return top
 
 

@@ -1,6 +1,9 @@
 """Settings for a whole process, which a command may make and a library may not."""
 
+import ctypes
 import logging
+import os
+import platform
 
 import jax
 
@@ -14,6 +17,7 @@ class _AboveTheBar(logging.Handler):
 
 
 def set_up() -> None:
+    _reuse_freed_memory()
     logger = logging.getLogger("attnlab")
     logger.handlers, logger.propagate = [_AboveTheBar()], False
     logger.setLevel(logging.INFO)
@@ -21,3 +25,14 @@ def set_up() -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _reuse_freed_memory() -> None:
+    """Glibc returns a step's scratch memory to the system, and faulting it in again takes a quarter of a CPU step.
+
+    Keeping it needs all threads to share one heap, for which many cores would queue.
+    """
+    if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= 16:
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for parameter, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(parameter, value)

@@ -2,10 +2,9 @@
 
 import argparse
 import logging
-from pathlib import Path
 
-from attnlab.cli.config import Config
-from attnlab.cli.gin_files import Binding, import_module, read_flag
+from attnlab.cli.config import Config, read_configs
+from attnlab.cli.flags import default_workdir, flag_statements
 from attnlab.training.loop import train
 from attnlab.training.signals import Stopped
 
@@ -13,8 +12,9 @@ logger = logging.getLogger(__name__)
 
 
 def run(options: argparse.Namespace) -> int:
-    config = Config(options.config, flag_bindings(options), map(import_module, options.imports))
+    config = Config([*read_configs(options.config), *flag_statements(options)])
     experiment, workdir = config.experiment(), options.workdir or default_workdir(options)
+    config.require_flags_read()
     try:
         train(experiment, workdir, config.text())
     except Stopped as stop:
@@ -24,11 +24,3 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def flag_bindings(options: argparse.Namespace) -> list[Binding]:
-    data = [] if options.data is None else [Binding("", "Data", "source", options.data, f"--data={options.data}", True)]
-    return [*data, *map(read_flag, options.set)]
-
-
-def default_workdir(options: argparse.Namespace) -> Path:
-    names = [*options.config, *([Path(options.data).resolve()] if options.data else [])]
-    return Path("runs", "-".join(Path(name).stem for name in names))

@@ -8,10 +8,13 @@ from attnlab.data.batches import Rows
 from attnlab.data.corpus import Corpus, Pairs
 from attnlab.data.objectives import MaskedTokens, NextTokens, Translations
 from attnlab.data.sources import Data
+from attnlab.data.synthetic import Task, TaskRows
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
 from attnlab.models.config import Model, as_tuple
 from attnlab.models.variants import Linformer, Perceiver
+
+type Text = Corpus | Pairs | None  # None where a task makes the rows
 
 MAX_SEQ_LEN = 2**24  # float32 holds every position up to here
 
@@ -23,6 +26,7 @@ class Objective:
     seq_len: int = 256
     scored: int | None = None  # a decoder's targets at the end of each row. None: all that the model predicts
     masked_share: float = 0.15  # of an encoder's tokens
+    task: Task | None = None  # takes the place of the data
 
     def __post_init__(self) -> None:
         if not 1 <= self.seq_len <= MAX_SEQ_LEN:
@@ -39,11 +43,16 @@ class Objective:
             raise InputError(
                 f"A row can score from 1 to {most} targets here, but the stride (SCORED) is {self.scored}."
             )
+        if self.task is not None and model.shape != "decoder":
+            raise InputError(f"Objective.task is for decoders, and this is an {model.shape}.")
         if model.unscored_prefix >= self.seq_len:
             raise InputError(f"Prefix.length leaves nothing to predict in a sequence of {self.seq_len}.")
         return self.scored or most
 
-    def rows(self, text: Corpus | Pairs, model: Model, tokenizer: Tokenizer, training: bool = False) -> Rows:
+    def rows(self, text: Text, model: Model, tokenizer: Tokenizer, training: bool = False) -> Rows:
+        if text is None:
+            assert self.task is not None
+            return TaskRows(self.task, tokenizer, self.seq_len, self.stride(model), 2**20 if training else 512)
         if isinstance(text, Pairs):
             limited = any(isinstance(spec, Linformer) for spec in as_tuple(model.encoder_attention))
             return Translations(text, tokenizer, self.seq_len, model.max_documents if limited else self.seq_len)
@@ -53,15 +62,18 @@ class Objective:
 
 
 class Splits(NamedTuple):
-    training: Corpus | Pairs
-    validation: Corpus | Pairs
+    training: Text
+    validation: Text
 
     @property
     def fingerprint(self) -> str:
-        return "-".join(side.fingerprint for text in self for side in (text if isinstance(text, Pairs) else (text,)))
+        sides = [side for text in self if text for side in (text if isinstance(text, Pairs) else (text,))]
+        return "-".join(side.fingerprint for side in sides)
 
 
-def load_splits(data: Data, model: Model, tokenizer: Tokenizer) -> Splits:
+def load_splits(data: Data, objective: Objective, model: Model, tokenizer: Tokenizer) -> Splits:
+    if objective.task is not None:
+        return Splits(None, None)
     load = corpus.load_pair_splits if model.shape == "encoder_decoder" else corpus.load_splits
     return Splits(*load(data, tokenizer))
 

@@ -1,12 +1,13 @@
 """Says where the text is, and reads its documents."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from attnlab.data import files
 from attnlab.data.locations import existing_path, is_hub_name
@@ -15,6 +16,8 @@ from attnlab.errors import InputError
 logger = logging.getLogger(__name__)
 
 type Document = str | Iterator[str]  # a large file arrives in chunks
+
+_PHRASE = re.compile(r"\b(?:[a-z]{1,7} ){3,5}[a-z]{1,7}\b")  # with no source, pairs are these and their reverses
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,13 @@ class Data:
                 f"Data.encoding: {self.encoding!r} is no text encoding. Try 'utf-8', 'cp1252' or 'utf-16'."
             ) from None
 
+    def anchored(self) -> "Data":
+        """With absolute paths, so that a stored description works from any folder."""
+        names = {key: getattr(self, key) for key in ("source", "validation_source", "tokenizer")}
+        paths = {key: Path(name).expanduser() for key, name in names.items() if name and (key, name) != ("tokenizer", "bytes")}
+        absolute: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+        return replace(self, **absolute)
+
     def validation(self) -> "Data | None":
         """The validation text, where it is given apart from the training text."""
         on_hub = self.source is not None and is_hub_name(self.source)
@@ -82,7 +92,7 @@ class Source:
         else:
             suffixes = files.TABLE_SUFFIXES + (() if paired else files.TEXT_SUFFIXES)
             self.files = files.data_files(existing_path(data.source, "The data source"), suffixes)
-        if self.files and paired and files.format_of(self.files[0]) not in files.TABLE_SUFFIXES:
+        if data.source and self.files and paired and files.format_of(self.files[0]) not in files.TABLE_SUFFIXES:
             raise InputError(
                 f"{self.name} is plain text, and this needs pairs. Give JSON Lines, CSV or Parquet with the columns "
                 f"{data.source_field!r} and {data.target_field!r} (Data.source_field and Data.target_field)."
@@ -119,6 +129,9 @@ class Source:
             logger.warning("%s: skipped %d documents with missing, null or empty text%s", self.name, total, where)
 
     def _read(self, path: Path | None) -> Iterator[tuple[Document | None, ...]]:
+        if path and self.data.source is None and len(self.fields) == 2:
+            phrases = _PHRASE.findall("".join(files.read_text(path, self.encoding)))
+            return ((phrase, phrase[::-1]) for phrase in phrases)
         if path and files.format_of(path) not in files.TABLE_SUFFIXES:
             chunks = files.read_text(path, self.encoding)
             first, second = next(chunks, ""), next(chunks, "")

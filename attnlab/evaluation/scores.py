@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from attnlab import sharding
+from attnlab.attention.documents import positions_in_documents
 from attnlab.data.batches import Batch, Rows, evaluation_batches
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import head_means, sum_heads
@@ -25,7 +26,10 @@ class Scores:
     tokens: int
     loss: float  # nats a token
     bits_per_byte: float
-    accuracy: float
+    accuracy: float  # the share of targets that were the likeliest token
+    exact: float  # the share of rows in which all were
+    position_losses: Float[np.ndarray, "length"]  # summed, by the target's position in its document and row
+    position_counts: Float[np.ndarray, "length"]
     layers: list[str]
     heads: dict[str, list[Float[np.ndarray, "heads *bins"]]]  # for each measure, an array a layer
 
@@ -36,9 +40,14 @@ class Scores:
     def summary(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("bits_per_byte", "perplexity", "loss", "accuracy", "tokens")}
 
-    def as_json(self) -> dict[str, Any]:
-        heads = {name: [layer.tolist() for layer in layers] for name, layers in self.heads.items()}
-        return {**self.summary(), "layers": self.layers, **heads}
+    def by_position(self, bins: int = 32) -> list[dict[str, Any]]:
+        """The mean loss in equal stretches of positions, leaving out those without a target."""
+        stretches = np.array_split(np.arange(len(self.position_losses)), bins)
+        return [
+            {"first": at[0], "last": at[-1], "tokens": count, "loss": self.position_losses[at].sum() / count}
+            for at in stretches
+            if (count := int(self.position_counts[at].sum()))
+        ]
 
 
 class Scorer:
@@ -49,10 +58,14 @@ class Scorer:
             model = nnx.merge(structure, weights)
             output, targets, scored = read_batch(model, batch, probe=probe)
             losses, guesses = token_losses(output.hidden, model.vocabulary.output_table, targets)
+            positions = positions_in_documents(jnp.asarray(batch.segment_ids))[:, -targets.shape[1] :]
+            by_position, wrong = jnp.zeros(batch.tokens.shape[1]).at[positions], scored & (guesses != targets)
             return {
-                "tokens": scored.sum(),
-                "loss": jnp.where(scored, losses, 0.0).sum(),
-                "right": (scored & (guesses == targets)).sum(),
+                "losses": by_position.add(jnp.where(scored, losses, 0.0)),
+                "counts": by_position.add(scored.astype(jnp.float32)),
+                "wrong": wrong.sum(),
+                "rows": scored.any(axis=1).sum(),
+                "wrong_rows": wrong.any(axis=1).sum(),
                 "heads": sum_heads(model.config, output.stats, scored),
             }
 
@@ -68,11 +81,20 @@ class Scorer:
                 sums = self._sum_batch(weights, jax.device_put(batch, sharding.by_batch(self._mesh)))
                 total, pending = _add(total, pending), sums  # a batch behind, so that the device never waits
         total = _add(total, pending)
-        if not (tokens := int(total["tokens"])):
+        if not (tokens := int(total["counts"].sum())):
             raise InputError("The text to evaluate on is too short: it has no token to score.")
-        loss = float(total["loss"]) / tokens
-        bits_per_byte, heads = loss / math.log(2) / rows.bytes_per_target, total["heads"]
-        return Scores(tokens, loss, bits_per_byte, float(total["right"]) / tokens, list(heads), head_means(heads))
+        loss = float(total["losses"].sum()) / tokens
+        return Scores(
+            tokens=tokens,
+            loss=loss,
+            bits_per_byte=loss / math.log(2) / rows.bytes_per_target,
+            accuracy=1 - float(total["wrong"]) / tokens,
+            exact=1 - float(total["wrong_rows"] / total["rows"]),
+            position_losses=total["losses"],
+            position_counts=total["counts"],
+            layers=list(total["heads"]),
+            heads=head_means(total["heads"]),
+        )
 
 
 def _add(total: Any, sums: Any) -> Any:

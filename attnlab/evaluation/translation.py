@@ -25,7 +25,7 @@ def translate(
     structure, weights = nnx.split(model)
     start = tokenizer.start_id
     decode = jax.jit(lambda weights, *source: _decode(nnx.merge(structure, weights), start, *source))
-    sources = [np.append(start, tokenizer.encode(text))[:length] for text in texts]
+    sources = [np.concatenate([[start], tokenizer.encode(text)])[:length] for text in texts]
     order = np.argsort([len(source) for source in sources], kind="stable")  # like lengths finish together
     results = [""] * len(texts)
     for first in track(range(0, len(texts), batch_size), "Translating", -(-len(texts) // batch_size)):

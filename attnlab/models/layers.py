@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -73,8 +74,8 @@ class Vocabulary(nnx.Module):
         """An id outside the vocabulary is an error, or under `jit`, where nothing can raise, gives NaN."""
         if jnp.ndim(tokens) != 2:
             raise InputError(f"Tokens must have the shape [batch, length], not {jnp.shape(tokens)}.")
-        if not isinstance(tokens, jax.core.Tracer) and not 0 <= tokens.min() <= tokens.max() < self.size:
-            raise InputError(f"Token ids run from {tokens.min()} to {tokens.max()}; the vocabulary has {self.size}.")
+        if not isinstance(tokens, jax.core.Tracer) and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size:
+            raise InputError(f"Token ids run from {ids.min()} to {ids.max()}; the vocabulary has {self.size}.")
         return self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False).astype(self.config.dtype)
 
     @property

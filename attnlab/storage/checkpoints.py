@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from attnlab.errors import InputError
@@ -16,9 +17,10 @@ def latest_step(folder: Path) -> int | None:
     return max(steps, default=None)
 
 
-def restore(folder: Path, step: int, name: str, like: Any) -> Any:
-    """One item of a checkpoint. `like` is a tree of shapes, with the shardings that are wanted now."""
+def restore(folder: Path, step: int, name: str, like: Any, where: jax.sharding.Sharding) -> Any:
+    """One item of a checkpoint. `like` is a tree of its shapes."""
     path = folder.resolve() / str(step)
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), like)
     with _failing_as(f"The checkpoint {path} cannot be read", "Delete it to go back to the one before."):
         return ocp.StandardCheckpointer().restore(path / name, like)
 

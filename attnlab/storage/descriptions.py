@@ -15,6 +15,7 @@ from attnlab.attention import patterns
 from attnlab.attention.patterns import Pattern
 from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
+from attnlab.data.synthetic import Task
 from attnlab.errors import InputError, suggest
 from attnlab.models import positions, variants
 from attnlab.models.config import Model
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, type] = {
         *(patterns.Full, patterns.Causal, patterns.Window, patterns.Strided),
         *(patterns.Dilated, patterns.Prefix, patterns.TopK),
         *typing.get_args(positions.Positions),
+        *typing.get_args(Task),
         *(positions.LinearScaling, positions.YarnScaling, positions.Llama3Scaling),
     )
 }

@@ -90,13 +90,15 @@ class Run:
         return rebuild(self.manifest()["model"])
 
     def model(self, config: Model | None = None) -> Transformer:
-        """The newest weights. `config` may differ from the stored one in anything that has no weights."""
-        structure, weights = nnx.split(abstract_model(config or self.model_config()))
+        """The newest weights. `config` may differ from the stored one in anything that leaves them as they are."""
+        stored = nnx.to_pure_dict(nnx.state(abstract_model(self.model_config())))
+        structure, wanted = nnx.split(abstract_model(config or self.model_config()))
+        if nnx.to_pure_dict(wanted) != stored:
+            raise InputError(f"Those settings need other weights than {self.folder} has.")
         if (step := self.latest_step()) is None:
             raise InputError(f"{self.folder} has no checkpoint yet.")
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), nnx.to_pure_dict(weights))
-        return nnx.merge(structure, checkpoints.restore(self.checkpoints, step, WEIGHTS, like))
+        return nnx.merge(structure, checkpoints.restore(self.checkpoints, step, WEIGHTS, stored, here))
 
 
 def load(folder: str | os.PathLike) -> tuple[Transformer, Tokenizer]:

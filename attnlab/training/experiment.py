@@ -10,6 +10,7 @@ from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.config import Model
+from attnlab.sharding import DATA
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Training:
         for name in ("seed", "steps"):
             if not 0 <= getattr(self, name) < 2**31:
                 raise InputError(f"Training.{name} must be at least 0 and below 2**31, not {getattr(self, name)}.")
+        if unknown := set(self.mesh) - {DATA}:
+            raise InputError(f"Training.mesh (MESH) has the axis {min(unknown)!r}. Training shards over {DATA!r} alone.")
         if self.batch_size % self.accumulation:
             raise InputError(f"Training.accumulation ({self.accumulation}) must divide BATCH_SIZE ({self.batch_size}).")
 
@@ -88,3 +91,5 @@ class Experiment:
 
     def __post_init__(self) -> None:
         self.objective.stride(self.model)
+        if self.objective.task is not None and (source := self.data.source or self.data.validation_source):
+            raise InputError(f"Objective.task makes its own data, so {source} would not be read.")

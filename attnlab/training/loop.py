@@ -9,10 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from attnlab import sharding
+from attnlab.attention.backends import require_device
+from attnlab.data.batches import Batch, evaluation_batches
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import head_means
+from attnlab.evaluation.maps import MapDrawer
 from attnlab.evaluation.scores import Scorer
 from attnlab.storage import checkpoints
 from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run
@@ -21,67 +25,58 @@ from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
 from attnlab.training.records import Records
 from attnlab.training.signals import Stopped, stop_requests
-from attnlab.training.step import Metrics, State, Stepper
+from attnlab.training.step import Metrics, State, Stepper, memory_bytes
 
 logger = logging.getLogger(__name__)
 
 
 def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None) -> None:
     """Trains in `workdir`, from its newest checkpoint if it has one. `config` is saved there as config.gin."""
-    plan, run, steps = Plan.of(experiment), Run(Path(workdir).expanduser()), experiment.training.steps
+    training, device = experiment.training, jax.devices()[0].device_kind
+    mesh = sharding.make_mesh(training.mesh, training.pass_size)
+    require_device(experiment.model.backend, device)
+    plan, run = Plan.of(experiment), Run(Path(workdir).expanduser())
     plan.require_same_run(run)
     with run.locked():
         plan.require_same_run(run)  # again, now that no other process can change the answer
         step = run.latest_step() or 0
-        if step >= steps:
+        if step >= training.steps:
             logger.info("%s has reached step %d. Raise STEPS to go on.", run.folder, step)
             return
-        devices = f"{plan.mesh.size} x {jax.devices()[0].device_kind}"
-        logger.info(
-            "%s parameters on %s, attention backend %s.", f"{plan.parameters:,}", devices, " and ".join(plan.backends)
-        )
+        size, backends = f"{plan.parameters:,}", " and ".join(plan.backends)
+        logger.info("%s parameters on %d x %s, attention backend %s.", size, mesh.size, device, backends)
         logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
-        with jax.set_mesh(plan.mesh), Display(step, steps) as display:
-            trainer = Trainer(plan, run, step, display)
+        with jax.set_mesh(mesh), Display(step, training.steps) as display:
+            trainer = Trainer(plan, mesh, run, step, display)
             run.write(plan.manifest(), config, plan.tokenizer)
-            saver = checkpoints.Saver(run.checkpoints, experiment.training.keep_checkpoints)
+            saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints)
             with stop_requests() as stops, saver, Records(run, step, config) as records:
                 trainer.run(records, saver, stops)
-        if trainer.step < steps:
+        if stops:
             raise Stopped(trainer.step, stops[0])
 
 
 class Trainer:
-    def __init__(self, plan: Plan, run: Run, step: int, display: Display) -> None:
-        self.plan, self.training, self.step, self.display = plan, plan.experiment.training, step, display
-        self.seed, stepper, everywhere = (
-            np.int32(self.training.seed),
-            Stepper(plan.experiment),
-            sharding.replicated(plan.mesh),
-        )
+    def __init__(self, plan: Plan, mesh: Mesh, run: Run, step: int, display: Display) -> None:
+        self.plan, self.mesh, self.step, self.display = plan, mesh, step, display
+        self.training, stepper = plan.experiment.training, Stepper(plan.experiment)
+        seed, everywhere = np.int32(self.training.seed), sharding.replicated(mesh)
         initialise = jax.jit(stepper.initial_state, out_shardings=everywhere)
-        shapes = initialise.eval_shape(self.seed)
         if step:
-            items = zip((WEIGHTS, OPTIMIZER), shapes, strict=True)
-            concrete = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
-            self.state = State(
-                *(
-                    checkpoints.restore(run.checkpoints, step, name, jax.tree.map(concrete, like))
-                    for name, like in items
-                )
-            )
+            items = zip((WEIGHTS, OPTIMIZER), initialise.eval_shape(seed), strict=True)
+            self.state = State(*(checkpoints.restore(run.checkpoints, step, *item, everywhere) for item in items))
         else:
-            self.state = initialise(self.seed)
+            self.state = initialise(seed)
         jitted = jax.jit(stepper.step, donate_argnums=0, out_shardings=everywhere)
-        self.advance = jitted.lower(self.state, plan.batch(step), self.seed, np.int32(step)).compile()
-        self.scorer = Scorer(stepper.structure, plan.mesh)
-        self.timed_from = step, time.perf_counter()
+        self.advance = jitted.lower(*self._arguments()).compile()
+        self.memory_bytes = memory_bytes(self.advance)
+        self.scorer, self.map_drawer = Scorer(stepper.structure, mesh), MapDrawer(stepper.structure)
 
     def run(self, records: Records, saver: checkpoints.Saver, stops: list[int]) -> None:
         training, waiting = self.training, None
         self.timed_from = self.step, time.perf_counter()
         while self.step < training.steps:
-            self.state, metrics = self.advance(self.state, self.plan.batch(self.step), self.seed, np.int32(self.step))
+            self.state, metrics = self.advance(*self._arguments())
             if waiting is not None:  # a step behind, so that the device always has work queued
                 self._report(records, self.step, waiting)
             self.step, waiting, stopping = self.step + 1, metrics, bool(stops)
@@ -94,6 +89,10 @@ class Trainer:
             saver.check()
             if stopping:
                 return
+
+    def _arguments(self) -> tuple[State, Batch, np.int32, np.int32]:
+        batch = jax.device_put(self.plan.batch(self.step), sharding.by_batch(self.mesh))
+        return self.state, batch, np.int32(self.training.seed), np.int32(self.step)
 
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.training.steps
@@ -111,10 +110,10 @@ class Trainer:
         self.display.update(step, line["loss"], line["tokens_per_second"], seconds)
         if step % self.training.log_every and not validating:
             return
-        heads = head_means(metrics.heads)
+        heads, self.timed_from = head_means(metrics.heads), (step, time.perf_counter())
         records.scalars(step, {f"train/{name}": value for name, value in line.items()})
         records.entropy(step, list(metrics.heads), heads)
-        line["entropy_bits"] = float(np.mean(heads["entropy_bits"]))
+        line |= {"entropy_bits": float(np.mean(heads["entropy_bits"])), "memory_bytes": self.memory_bytes}
         records.line({"step": step, **line, **(self._validate(records) if validating else {})})
 
     def _validate(self, records: Records) -> dict[str, float]:
@@ -123,5 +122,7 @@ class Trainer:
         values = {name: getattr(scores, name) for name in ("loss", "bits_per_byte", "accuracy")}
         records.scalars(self.step, {f"validation/{name}": value for name, value in values.items()})
         records.entropy_picture(self.step, scores.layers, scores.heads)
+        sample = next(evaluation_batches(self.plan.validation_rows, 1, 1))
+        records.picture(self.step, "attention_maps/layers_by_heads", self.map_drawer(self.state.weights, sample))
         logger.info("Step %d  validation loss %.3f, %.3f bits per byte", self.step, scores.loss, scores.bits_per_byte)
         return {f"validation_{name}": value for name, value in values.items()}

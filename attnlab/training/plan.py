@@ -1,4 +1,4 @@
-"""Every check that an experiment can run in a folder. Nothing here compiles the model or writes to the folder."""
+"""Every check that an experiment can run in a folder. Nothing here compiles, writes or needs the devices."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
-from attnlab import sharding
 from attnlab.attention import backends
 from attnlab.data.batches import Batch, Rows, training_batch
 from attnlab.data.loading import load_splits, with_vocabulary
@@ -35,7 +33,6 @@ _FREE = {
 class Plan:
     experiment: Experiment  # with the vocabulary's size filled in
     tokenizer: Tokenizer
-    mesh: Mesh
     training_rows: Rows
     validation_rows: Rows
     data_fingerprint: str
@@ -44,20 +41,18 @@ class Plan:
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Plan":
-        mesh = sharding.make_mesh(experiment.training.mesh, experiment.training.pass_size)
         tokenizer = load_tokenizer(experiment.data.tokenizer)
         model, objective = with_vocabulary(experiment.model, tokenizer), experiment.objective
         parameters, chosen = trace_model(model, objective.seq_len)
-        splits = load_splits(experiment.data, model, tokenizer)
+        splits = load_splits(experiment.data, objective, model, tokenizer)
         rows = objective.rows(splits.training, model, tokenizer, training=True)
         validation = objective.rows(splits.validation, model, tokenizer)
-        experiment = dataclasses.replace(experiment, model=model)
-        return cls(experiment, tokenizer, mesh, rows, validation, splits.fingerprint, parameters, chosen)
+        experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored())
+        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, parameters, chosen)
 
     def batch(self, step: int) -> Batch:
         training = self.experiment.training
-        batch = training_batch(self.training_rows, training.seed, step, training.batch_size)
-        return jax.device_put(batch, sharding.by_batch(self.mesh))
+        return training_batch(self.training_rows, training.seed, step, training.batch_size)
 
     def manifest(self) -> dict[str, Any]:
         return {
@@ -87,8 +82,6 @@ class Plan:
 
 def trace_model(config: Model, length: int) -> tuple[int, list[str]]:
     """Runs the model on shapes alone, which raises whatever it would. Gives its parameter count and its backends."""
-    if config.backend == "pallas" and (obstacle := backends.device_obstacle(jax.devices()[0].device_kind)):
-        raise InputError(f"The pallas backend {obstacle}. Set Model.backend to 'auto'.")
     model, chosen = abstract_model(config), set()
     structure, weights = nnx.split(model)
     ids = np.ones((1, length), np.int32)

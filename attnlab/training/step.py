@@ -72,3 +72,9 @@ class Stepper:
         (loss, (count, heads)), gradients = sums
         share = 1 / jnp.maximum(count, 1)
         return loss * share, optax.tree.scale(share, gradients), heads
+
+
+def memory_bytes(compiled: jax.stages.Compiled) -> int:
+    """What a compiled step needs on each device: state, batch and scratch."""
+    sizes: Any = compiled.memory_analysis()
+    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes

@@ -1,0 +1,265 @@
+"""`attend` beyond the backend suite: bias, memory, sharding, refusals and lowering."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import truth
+from backends import SCORE_MODS, XLA, random_packing
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import attnlab
+from attnlab import Causal, Dilated, Full, InputError, Prefix, RelativeBias, Strided, TopK, Window
+from attnlab.attention import backends, reference
+from attnlab.attention.call import prepare
+from attnlab.attention.folding import Folding
+from attnlab.kernels import blocks
+from attnlab.models.positions import AlibiScores
+
+sizes, sides = st.integers(1, 45), st.booleans()
+patterns = st.one_of(
+    st.just(Full()),
+    st.just(Causal()),
+    st.builds(Window, sizes, st.integers(0, 45), sides),
+    st.builds(Strided, sizes, sides),
+    st.builds(Dilated, sizes, sizes, sides),
+    st.builds(Prefix, sizes),
+)
+
+
+@settings(max_examples=40)
+@given(patterns, st.integers(0, 10**6))
+def test_parts_cover_the_plain_mask_once(pattern, seed):
+    ids, x = random_packing(np.random.default_rng(seed), 2, 40), np.zeros((2, 40, 1, 2), np.float32)
+    call, expected = prepare(x, x, x, pattern, segment_ids=ids), truth.mask(pattern, 2, 40, 40, ids)
+    np.testing.assert_array_equal(reference.mask(call), expected)
+    np.testing.assert_array_equal(call.visible(), expected.sum(-1))
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.booleans())
+def test_block_tables_miss_nothing_and_unmask_only_whole_blocks(seed, ascending):
+    rng = np.random.default_rng(seed)
+    start, end = np.sort(rng.integers(0, 65, (2, 48)), axis=0)
+    if ascending:
+        start, end = np.sort(start), np.sort(end)
+    seen = ((np.arange(64) >= start[:, None]) & (np.arange(64) < end[:, None])).reshape(12, 4, 8, 8)
+    touched, whole = seen.any((1, 3)), seen.all((1, 3))
+    by_query = jax.jit(blocks.key_blocks, static_argnums=(2, 3))(start, end, 4, 8)
+    by_key = jax.jit(blocks.query_blocks, static_argnums=(2, 3, 4))(start, end, 64, 8, 4)
+    for visits, touches, sees_whole in ((by_query, touched, whole), (by_key, touched.T, whole.T)):
+        first, last, whole_first, whole_last = np.array(visits)[..., None]
+        index = np.arange(touches.shape[1])
+        assert (((index >= first) & (index < last)) >= touches).all()
+        unmasked = (index >= whole_first) & (index < whole_last)
+        assert (unmasked == sees_whole).all() if ascending and (end > start).all() else (unmasked <= sees_whole).all()
+
+
+def test_weights_are_a_causal_distribution():
+    q, k, _, _ = XLA.inputs(queries=3, heads=2, dim=4)
+    weights = np.asarray(attnlab.attention_weights(q, k, Causal()))
+    assert weights.shape == (1, 2, 3, 3) and not np.triu(weights, 1).any()
+    np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-6)
+    np.testing.assert_allclose(weights, truth.attention(q, k, k, q, np.tri(3, dtype=bool)[None])["weights"], atol=1e-6)
+
+
+def test_agrees_with_jax_nn():
+    q, k, v, _ = XLA.inputs(2, 50, heads=4, kv_heads=2)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=(8, 0))
+    np.testing.assert_allclose(attnlab.attend(q, k, v, Window(9)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["xla", "reference"])
+@pytest.mark.parametrize(
+    ("pattern", "shape"),
+    [(Full(), (2, 2, 60, 70)), (Strided(4), (1, 2, 60, 70)), (TopK(5), (60, 70)), (Window(9, 2), (2, 1, 1, 70)), (Strided(4), "relative")],
+    ids=str,
+)
+def test_bias_and_its_gradient(backend, pattern, shape):
+    q, k, v, d_out = XLA.inputs(2, 60, 70, kv_heads=1)
+    values = np.random.default_rng(1).standard_normal((2, 11) if shape == "relative" else shape, np.float32)
+    column = np.clip(np.arange(10, 70)[:, None] - np.arange(70), -5, 5) + 5
+    full, pull = jax.vjp(lambda x: jnp.broadcast_to(x[:, column] if shape == "relative" else x, (2, 2, 60, 70)), values)
+    soft_cap, seen = SCORE_MODS["soft_cap"], truth.mask(pattern, 2, 60, 70)
+    expected = truth.attention(q, k, v, d_out, seen, keep=getattr(pattern, "k", None), score_mod=soft_cap, bias=full)
+
+    def loss(q, values):
+        bias = RelativeBias(values) if shape == "relative" else values
+        out = attnlab.attend(q, k, v, pattern, bias=bias, score_mod=functools.partial(soft_cap, jnp), backend=backend)
+        return (out * d_out).sum(), out
+
+    (dq, d_bias), out = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(q, values)
+    XLA.assert_close(out, expected["out"])
+    XLA.assert_close(dq, expected["dq"])
+    XLA.assert_close(d_bias, pull(expected["d_scores"].astype(np.float32))[0])
+
+
+def test_a_score_mod_may_close_over_arrays_but_not_differentiated_ones():
+    q, k, v, d_out = XLA.inputs(queries=20)
+
+    @jax.jit
+    def loss(q, slopes):
+        return (attnlab.attend(q, k, v, Strided(3), score_mod=lambda s, h, i, j: s - slopes[h] * (i - j)) * d_out).sum()
+
+    slopes, seen = np.float32([0.5, 0.1]), truth.mask(Strided(3), 1, 20, 20)
+    expected = truth.attention(q, k, v, d_out, seen, score_mod=lambda _, s, h, i, j: s - slopes[h] * (i - j))
+    XLA.assert_close(jax.grad(loss)(q, slopes), expected["dq"])
+    with pytest.raises(InputError, match="bias="):
+        jax.grad(loss, 1)(q, slopes)
+
+
+def test_statistics_carry_no_gradient():
+    q, k, v, _ = XLA.inputs(queries=9)
+    assert not jax.grad(lambda q: attnlab.attend(q, k, v, Causal(), return_stats=True)[1].entropy.sum())(q).any()
+
+
+def test_a_new_packing_or_offset_compiles_nothing(caplog):
+    q, k, v, _ = XLA.inputs(queries=8, keys=33)
+
+    def attend(seed):
+        ids = random_packing(np.random.default_rng(seed), 1, 33)
+        return attnlab.attend(q, k, v, Strided(4), segment_ids=ids, query_offset=seed)
+
+    attend(1)
+    with jax.log_compiles():
+        attend(2)
+    assert "Compiling" not in caplog.text
+
+
+def both_passes(pattern, **options):
+    def run(q, k, v):
+        out, pull, stats = jax.vjp(lambda *x: attnlab.attend(*x, pattern, return_stats=True, **options), q, k, v, has_aux=True)
+        return out, stats.entropy, pull(out)
+
+    return jax.jit(run)
+
+
+def temporary_bytes(pattern, length):
+    x = jax.ShapeDtypeStruct((1, length, 4, 64), jnp.float32)
+    return both_passes(pattern).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("pattern", [Causal(), Window(256, sinks=4), Strided(128), TopK(32)], ids=str)
+def test_temporary_memory_is_linear(pattern):
+    assert temporary_bytes(pattern, 65_536) < 4.2 * temporary_bytes(pattern, 16_384)
+
+
+def test_a_window_over_65536_tokens_runs_in_under_a_gigabyte():
+    assert temporary_bytes(Window(256), 65_536) < 1e9
+    inputs = XLA.inputs(queries=65_536, heads=4, dim=64)
+    actual = XLA.run(*inputs, Window(256))
+    expected = truth.attention(*(x[:, -600:] for x in inputs), truth.mask(Window(256), 1, 600, 600))
+    for name in ("out", "dq", "dk", "dv"):
+        XLA.assert_close(actual[name][:, -300:], expected[name][:, -300:], name)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "blocks_of"),
+    [
+        (Window(256), lambda tiles: 3 * tiles - 3),
+        (Window(256, 4), lambda tiles: 4 * tiles - 5),
+        (Dilated(128, 4), lambda tiles: 2 * tiles - 4),
+        (Strided(128), lambda tiles: 2 * tiles - 1 + tiles * (tiles // 128 + 1) // 2),
+    ],
+    ids=["window", "sinks", "dilated", "strided"],
+)
+def test_blocks_visited_follow_the_keys_seen(pattern, blocks_of):
+    @jax.jit(static_argnums=0)
+    def visited(length):
+        x = jnp.zeros((1, length, 1, 1))
+        call = prepare(x, x, x, pattern)
+        problems = [Folding(call, part).problem() for part in call.parts]
+        return sum((v.last - v.first).sum() for v in (blocks.key_blocks(p.start, p.end, 128, 128) for p in problems))
+
+    assert [visited(128 * tiles) for tiles in (128, 512)] == [blocks_of(128), blocks_of(512)]
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("pattern", [Window(9, sinks=2), Strided(4), TopK(5)], ids=str)
+def test_sharded_by_batch_and_head_without_a_collective(pattern, axis_type):
+    mesh = jax.make_mesh((2, 2), ("data", "tensor"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+    q, k, v, _ = XLA.inputs(2, 40, heads=4, kv_heads=2)
+    run = both_passes(pattern, score_mod=AlibiScores(4))
+    sharded = jax.device_put((q, k, v), NamedSharding(mesh, P("data", None, "tensor")))
+    compiled = run.lower(*sharded).compile()
+    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
+    jax.tree.map(XLA.assert_close, compiled(*sharded), run(q, k, v))
+
+
+X = np.zeros((1, 4, 2, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((X[0], X[0], X[0], Causal()), {}, "Expected q"),
+        ((X[:, :, :1], X, X, Causal()), {}, "must divide"),
+        ((X, X.astype(np.float16), X, Causal()), {}, "one floating-point type"),
+        ((X, X, X, Causal), {}, "such as Causal"),
+        ((X, X, X, Causal()), {"backend": "xal"}, "Did you mean xla"),
+        ((X, X, X, Causal()), {"segment_ids": np.ones((1, 5), int)}, "segment_ids must be"),
+        ((X, X, X, Causal()), {"bias": np.ones((3, 4))}, "does not broadcast"),
+        ((X, X, X, Causal()), {"bias": np.ones((4, 4), bool)}, "floating-point"),
+        ((X, X, X, Causal()), {"backend": "pallas"}, "pallas backend needs"),
+    ],
+)
+def test_bad_calls_are_refused(arguments, options, message):
+    with pytest.raises(InputError, match=message):
+        attnlab.attend(*arguments, **options)
+
+
+def test_more_elements_than_an_offset_can_count_are_refused():
+    x = jax.ShapeDtypeStruct((1, 2**21, 8, 128), jnp.bfloat16)
+    with pytest.raises(InputError, match="2,147,483,647 elements"):
+        jax.eval_shape(lambda x: attnlab.attend(x, x, x, Window(8)), x)
+
+
+def on_card(kind):
+    return jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("data",), abstract_device=AbstractDevice(kind, 132, "gpu")))
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "dim", "pattern", "options", "obstacle"),
+    [
+        ("NVIDIA H100 80GB HBM3", jnp.bfloat16, 128, Causal(), {}, None),
+        ("NVIDIA H200", jnp.bfloat16, 80, Strided(8), {"score_mod": AlibiScores(3)}, None),
+        ("NVIDIA A100", jnp.bfloat16, 64, Causal(), {}, "needs an H100"),
+        ("NVIDIA H200", jnp.float32, 64, Causal(), {}, "needs bfloat16"),
+        ("NVIDIA H200", jnp.bfloat16, 256, Causal(), {}, "up to 128 wide"),
+        ("NVIDIA H200", jnp.bfloat16, 64, TopK(4), {}, "TopK"),
+        ("NVIDIA H200", jnp.bfloat16, 64, Causal(), {"bias": np.zeros(64)}, "bias"),
+        ("NVIDIA H200", jnp.bfloat16, 64, Causal(), {"score_mod": lambda s, h, i, j: jax.lax.lgamma(s)}, "cannot compile"),
+    ],
+)
+def test_auto_picks_pallas_where_it_serves_and_by_name_it_says_why_not(card, dtype, dim, pattern, options, obstacle):
+    def choose(x):
+        call = prepare(x, x, x, pattern, **options)
+        assert backends.choose("auto", call) == ("xla" if obstacle else "pallas")
+        if obstacle:
+            with pytest.raises(InputError, match=obstacle):
+                backends.choose("pallas", call)
+
+    with on_card(card):
+        jax.eval_shape(choose, jax.ShapeDtypeStruct((1, 64, 3, dim), dtype))
+
+
+@pytest.mark.parametrize(
+    ("dim", "pattern", "score_mod"),
+    [
+        (128, Causal(), None),
+        (48, Window(100, sinks=4), None),
+        (96, Strided(16), AlibiScores(6)),
+        *((64, Causal(), functools.partial(score_mod, jnp)) for score_mod in SCORE_MODS.values()),
+    ],
+)
+def test_pallas_lowers_for_cuda(dim, pattern, score_mod):
+    q, k = (jax.ShapeDtypeStruct((2, 1000, heads, dim), jnp.bfloat16) for heads in (6, 2))
+    traced = both_passes(pattern, backend="pallas", score_mod=score_mod).trace(q, k, k)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 2

@@ -1,0 +1,211 @@
+import os
+import shutil
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from runs import ROOT, evaluate, losses, make_project, metrics, sets, snapshot, start, train
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+import attnlab
+from attnlab.data.batches import Batch
+from attnlab.evaluation import losses as loss_functions
+from attnlab.storage.runs import Run
+from attnlab.training.step import Stepper
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return make_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="module")
+def finished(project, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    assert train(project, folder) == 0
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def events(folder):
+    return EventAccumulator(str(folder / "tensorboard"), size_guidance={"tensors": 0}, tensor_size_guidance={"scalars": 0}).Reload()
+
+
+def test_a_run_learns_and_leaves_a_whole_folder(finished, capsys):
+    steps, values = zip(*losses(finished), strict=True)
+    assert steps == (1, 2, 3, 4, 5, 6) and values[-1] < values[0] - 0.3
+    np.testing.assert_allclose([line["learning_rate"] for line in metrics(finished)], [1 / 300, 2 / 300, 1e-2, 7.75e-3, 3.25e-3, 1e-3], rtol=1e-5)
+    tags = set(events(finished).Tags()["tensors"])
+    assert tags >= {f"train/{name}" for name in ("loss", "learning_rate", "gradient_norm", "tokens_per_second")}
+    assert tags >= {f"attention_entropy/{name}" for name in ("bits/layer_0/head_1", "share/layer_0/head_1", "layers_by_heads")}
+    assert tags >= {"config/text_summary", "validation/bits_per_byte", "attention_maps/layers_by_heads"}
+    scores = evaluate(capsys, finished)
+    assert scores["loss"] == pytest.approx(metrics(finished)[-1]["validation_loss"], abs=1e-4)
+    assert np.shape(scores["entropy_bits"]) == (1, 2)
+
+
+def test_the_saved_config_alone_repeats_the_run(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train([f"--config={finished / 'config.gin'}"], "again") == 0
+    assert losses("again") == losses(finished)
+
+
+def wait_for_step(process, folder, step):
+    while len(metrics(folder)) < step:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+
+
+def test_killed_and_stopped_runs_end_with_the_uninterrupted_runs_weights(project, tmp_path):
+    whole, broken, bindings = tmp_path / "whole", tmp_path / "broken", ("STEPS=60", "CHECKPOINT_EVERY=3", "Model.dropout=0.1")
+    command = [ROOT / "train.py", *project, *sets(*bindings)]
+    on_cpu = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}}
+    assert start(*command, f"--workdir={whole}", **on_cpu).wait() == 0
+    for step, number in ((9, signal.SIGKILL), (20, signal.SIGTERM), (29, signal.SIGKILL), (40, signal.SIGINT)):
+        process = start(*command, f"--workdir={broken}", **on_cpu)
+        wait_for_step(process, broken, step)
+        process.send_signal(number)
+        message = process.communicate()[1]
+        if number != signal.SIGKILL:
+            assert process.returncode == 128 + number and "resumes" in message and "Traceback" not in message
+            assert Run(broken).latest_step() == metrics(broken)[-1]["step"]
+    with (broken / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4')
+    assert start(*command, f"--workdir={broken}", **on_cpu).wait() == 0
+    assert losses(broken) == losses(whole)
+    assert [event.step for event in events(broken).Tensors("train/loss")] == list(range(1, 61))
+    jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(attnlab.load(x)[0]) for x in (whole, broken)))
+
+
+def test_raising_steps_continues_and_lowering_them_changes_nothing(project, copy):
+    before = snapshot(copy)
+    assert train(project, copy, "STEPS=3") == 0 and snapshot(copy) == before
+    earlier = losses(copy)
+    assert train(project, copy, "STEPS=8") == 0
+    assert losses(copy)[:6] == earlier and [step for step, _ in losses(copy)[6:]] == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("binding", "reason"),
+    [
+        ("Model.width=32", "Model.width is 16, not 32"),
+        ("Model.positions=@Alibi()", "Model.positions is Rope("),
+        ("SEED=1", "Training.seed"),
+        ("Data.validation_share=0.4", "its data"),
+    ],
+)
+def test_another_run_is_refused_and_untouched(project, copy, capsys, binding, reason):
+    before = snapshot(copy)
+    assert train(project, copy, "STEPS=9", binding) == 1
+    assert reason in capsys.readouterr().err and snapshot(copy) == before
+
+
+def test_moved_data_is_the_same_data_and_edited_data_is_not(project, copy, tmp_path, capsys):
+    moved = shutil.copytree(project[1].removeprefix("--data="), tmp_path / "moved")
+    assert train([project[0], f"--data={moved}"], copy, "STEPS=8") == 0
+    (moved / "new.txt").write_text("something else")
+    assert train([project[0], f"--data={moved}"], copy, "STEPS=9") == 1
+    assert "its data" in capsys.readouterr().err
+    assert attnlab.cli.main.main(["eval", f"--model={copy}"]) == 1
+    assert "data has changed" in capsys.readouterr().err
+
+
+def test_folders_that_are_not_ours_or_are_in_use_are_refused(project, copy, tmp_path, capsys):
+    (tmp_path / "config.gin").write_text("mine")
+    assert train(project, tmp_path) == 1 and (tmp_path / "config.gin").read_text() == "mine"
+    with Run(copy).locked():
+        assert train(project, copy, "STEPS=9") == 1
+    assert "Another process" in capsys.readouterr().err
+    (copy / "model.json").write_text('{"format_version": 2}')
+    assert train(project, copy) == 1 and "format version 2" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
+def test_a_checkpoint_from_four_devices_continues_on_one_two_and_eight(project, tmp_path):
+    common = ("BATCH_SIZE=8", "Optimizer.decay=constant")
+    assert train(project, tmp_path / "one", *common, "STEPS=8") == 0
+    for steps, mesh in ((2, {"data": 4}), (4, {"data": 1}), (6, {"data": 2}), (8, {})):
+        assert train(project, tmp_path / "many", *common, f"STEPS={steps}", f"MESH={mesh}") == 0
+    for name in ("loss", "entropy_bits"):
+        np.testing.assert_allclose(*([line[name] for line in metrics(tmp_path / x)] for x in ("one", "many")), atol=1e-4)
+
+
+def test_a_failed_background_save_is_an_error_and_keeps_the_last_checkpoint(project, copy, monkeypatch, capsys):
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.StandardCheckpointHandler, "finalize", full_disk)
+        assert train(project, copy, "STEPS=8", "Training.keep_checkpoints=1") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert evaluate(capsys, copy)["step"] == 6
+
+
+def test_divergence_stops_the_run_and_saves_nothing_bad(project, tmp_path, capsys):
+    assert train(project, tmp_path, "LEARNING_RATE=1e30", "CHECKPOINT_EVERY=1") == 1
+    assert "diverged at step 1" in capsys.readouterr().err and Run(tmp_path).latest_step() is None
+
+
+def test_accumulation_weighs_each_token_alike():
+    """The second pass scores one token, and the first many."""
+    model = attnlab.Model(layers=1, width=16, heads=2, vocab_size=9)
+    whole, split = (Stepper(attnlab.Experiment(model, training=attnlab.Training(batch_size=2, accumulation=n))) for n in (1, 2))
+    tokens = np.random.default_rng(0).integers(0, 9, (2, 2, 12))
+    batch = Batch(tokens[0], np.ones((2, 12), int), tokens[1], np.arange(12) < np.array([[12], [1]]))
+    weights = jax.jit(whole.initial_state)(0).weights
+    results = [jax.jit(each.gradients)(weights, batch, jax.random.key(0)) for each in (whole, split)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(np.asarray(a), np.asarray(b), atol=1e-5), *results)
+    logits = jax.jit(lambda model: model(tokens[0]))(attnlab.build_model(model))
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1])[batch.scored].mean()
+    np.testing.assert_allclose(results[1][0], expected, atol=1e-5)
+
+
+def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
+    monkeypatch.setattr(loss_functions, "CHUNK_LOGITS", 200)
+    rng = np.random.default_rng(0)
+    hidden, table, weights = (rng.standard_normal(shape, np.float32) for shape in ((2, 23, 8), (17, 8), (2, 23)))
+    targets = rng.integers(0, 17, (2, 23))
+
+    def plain(hidden, table):
+        return 3 * (optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets) * weights).sum()
+
+    def chunked(hidden, table):
+        return 3 * loss_functions.total_loss(hidden, table, targets, weights)
+
+    results = [jax.jit(jax.value_and_grad(loss, (0, 1)))(hidden, table) for loss in (plain, chunked)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(np.asarray(a), np.asarray(b), atol=1e-4), *results)
+    np.testing.assert_allclose(jax.jit(chunked)(hidden, table), results[0][0], atol=1e-4)
+
+
+def test_full_logits_never_exist():
+    shapes = [((1, 65_536, 64), jnp.float32), ((50_000, 64), jnp.float32), ((1, 65_536), jnp.int32), ((1, 65_536), jnp.float32)]
+    compiled = jax.jit(jax.grad(loss_functions.total_loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 65_536 * 50_000 * 4 / 10
+
+
+@pytest.mark.parametrize("overlay", ["linformer", "perceiver"])
+def test_encoders_train_and_are_scored(project, tmp_path, capsys, overlay):
+    flags = ["--config=configs/encoder.gin", *project, f"--config=configs/attention/{overlay}.gin"]
+    assert train(flags, tmp_path, "Model.layers=2", "STEPS=12", "CHECKPOINT_EVERY=12") == 0
+    scores = evaluate(capsys, tmp_path, project[1], "--heads")
+    assert scores["loss"] < losses(tmp_path)[0][1] - 1 and scores["heads"]["mean_distance"][0] == [None, None]
+
+
+def test_an_encoder_decoder_learns_pairs_that_need_the_source(project, tmp_path, capsys):
+    words = ["a b c d", "e f g h", "d c b a", "h g f e"]
+    rows = "".join(f"{source},{words[index - 1]}\n" for index, source in enumerate(words))
+    (tmp_path / "pairs.csv").write_text("source,target\n" + rows)
+    bindings = ("Model.shape=encoder_decoder", "Model.width=32", "STEPS=150", "CHECKPOINT_EVERY=150", "LOG_EVERY=50", "SEQ_LEN=16")
+    flags = [project[0], f"--data={tmp_path / 'pairs.csv'}", f"--set=Data.validation_source={tmp_path / 'pairs.csv'}"]
+    assert train(flags, tmp_path / "run", *bindings) == 0
+    scores = evaluate(capsys, tmp_path / "run")
+    assert scores["bleu"] == pytest.approx(100) and scores["layers"] == ["encoder_0", "decoder_0", "cross_0"]
