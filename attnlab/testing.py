@@ -1,6 +1,7 @@
 """Checks for a new pattern or attention layer: the same that attnlab's own pass. Each raises AssertionError."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Int
 
 from attnlab.attention import reference
-from attnlab.attention.attend import attend
+from attnlab.attention.attend import Stats, attend
 from attnlab.attention.backends import Backend
 from attnlab.attention.call import prepare
 from attnlab.attention.patterns import Pattern
@@ -24,26 +25,30 @@ from attnlab.models.variants import LayerAttention, Perceiver
 type PlainMask = Callable[[Int[np.ndarray, "queries 1"], Int[np.ndarray, "keys"]], Bool[np.ndarray, "queries keys"]]
 
 
-def check_pattern(pattern: Pattern, mask: PlainMask | None = None, *, length: int = 300, backend: Backend = "auto") -> None:
+def check_pattern(
+    pattern: Pattern, mask: PlainMask | None = None, *, length: int = 300, backend: Backend = "auto"
+) -> None:
     """No key lies in two parts, and output, entropy and gradients match the reference, on packed documents.
 
     `mask(i, j)`, if given, says whether query i should see key j, both counted from their document's start.
     """
     bounds = [0, length // 7, length - length // 9 - 1]  # two documents, then padding
-    segment_ids = np.searchsorted(bounds, np.arange(length), side="right")[None] % 3
-    q, k, v, d_out = (jax.random.normal(jax.random.key(i), (1, length, heads, 16)) for i, heads in enumerate((4, 2, 2, 4)))
+    segment_ids = jnp.asarray(np.searchsorted(bounds, np.arange(length), side="right")[None] % 3)
+    q, k, v, d_out = (
+        jax.random.normal(jax.random.key(i), (1, length, heads, 16)) for i, heads in enumerate((4, 2, 2, 4))
+    )
     call = prepare(q, k, v, pattern, segment_ids=segment_ids)
     seen = np.asarray(reference.mask(call))[0]
     counts = np.asarray(dataclasses.replace(call, keep=None).visible())[0]
     _require_none(counts != seen.sum(axis=1), "Query {} sees a key through two parts.")
-    for start, end in zip(bounds, bounds[1:], strict=False) if mask else ():
+    for start, end in itertools.pairwise(bounds) if mask else ():
         index = np.arange(end - start)
         wrong = seen[start:end, start:end] != mask(index[:, None], index)  # type: ignore[misc]
         _require_none(wrong, "The pattern and the mask differ at query {} and key {} of a document.")
 
     @jax.jit(static_argnums=(0, 1))
     def both_passes(backend: Backend, dtype: Any, *qkv: Array) -> tuple:
-        def forward(*qkv: Array) -> tuple:
+        def forward(*qkv: Array) -> tuple[Array, Stats]:
             return attend(*qkv, pattern, segment_ids=segment_ids, backend=backend, return_stats=True)  # type: ignore[call-overload]
 
         out, pull, stats = jax.vjp(forward, *(x.astype(dtype) for x in qkv), has_aux=True)
@@ -57,7 +62,7 @@ def check_pattern(pattern: Pattern, mask: PlainMask | None = None, *, length: in
 
 def check_attention(attention: LayerAttention | Perceiver, *, length: int = 96, **settings: Any) -> None:
     """Runs the three checks below on a small model with this pattern or layer. `settings` are `Model`'s."""
-    small = {"layers": 2, "width": 32, "heads": 2, "vocab_size": 64, "max_length": length}
+    small: dict[str, Any] = {"layers": 2, "width": 32, "heads": 2, "vocab_size": 64, "max_length": length}
     model = build_model(Model(attention=attention, **(small | settings)))
     check_matches_reference(model, length)
     check_no_document_leak(model, length)
@@ -71,7 +76,9 @@ def check_matches_reference(model: Transformer, length: int = 96) -> None:
     twin = abstract_model(dataclasses.replace(model.config, backend="reference"))
     twin = nnx.merge(nnx.graphdef(twin), nnx.to_pure_dict(nnx.state(model)))
     everywhere = np.ones((1, length), bool)
-    for actual, expected in zip(*(_sensitivity(each, x, segment_ids, everywhere) for each in (model, twin)), strict=True):
+    for actual, expected in zip(
+        *(_sensitivity(each, x, segment_ids, everywhere) for each in (model, twin)), strict=True
+    ):
         _require_close(actual, expected, _tolerance(model), "The model differs on the reference backend")
 
 
@@ -96,11 +103,15 @@ def check_no_document_leak(model: Transformer, length: int = 96) -> None:
     x, segment_ids = _packed_input(model, length)
     start = int((segment_ids == 1).sum())
     second = np.asarray(segment_ids) == 2
-    packed, gradient = _sensitivity(model, jnp.tile(x, (2, 1, 1)), jnp.tile(segment_ids, (2, 1)), np.concatenate([second, ~second]))
+    packed, gradient = _sensitivity(
+        model, jnp.tile(x, (2, 1, 1)), jnp.tile(segment_ids, (2, 1)), np.concatenate([second, ~second])
+    )
     crossing = np.concatenate([~second, second]) & (gradient != 0).any(axis=-1)
     _require_none(crossing.any(axis=0), "An output depends on input {}, which lies in another document.")
     alone, _ = _sensitivity(model, x[:, start:], None, second[:, start:])
-    _require_close(packed[:1, -alone.shape[1] :], alone, _tolerance(model), "A document's output changes when it is packed")
+    _require_close(
+        packed[:1, -alone.shape[1] :], alone, _tolerance(model), "A document's output changes when it is packed"
+    )
 
 
 def _packed_input(model: Transformer, length: int) -> tuple[Array, Array]:
@@ -109,13 +120,18 @@ def _packed_input(model: Transformer, length: int) -> tuple[Array, Array]:
     return jnp.asarray(x, model.config.dtype), jnp.asarray(1 + (np.arange(length) >= (length // 3 | 1)))[None]
 
 
-def _sensitivity(model: Transformer, x: Array, segment_ids: Array | None, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sensitivity(
+    model: Transformer, x: Array, segment_ids: Array | None, outputs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The hidden output, and the gradient to `x` of a random mixture of the chosen outputs."""
     structure, weights = nnx.split(model)
     source = {}
     if model.config.shape == "encoder_decoder":  # the same text for each document
         positions = Context.of(x.shape[1], segment_ids).positions
-        source = {"source": jnp.broadcast_to(positions % model.vocabulary.size, x.shape[:2]), "source_segment_ids": segment_ids}
+        source = {
+            "source": jnp.broadcast_to(positions % model.vocabulary.size, x.shape[:2]),
+            "source_segment_ids": segment_ids,
+        }
 
     def mixture(x: Array, weights: Any) -> tuple[Array, Array]:
         hidden = nnx.merge(structure, weights).transform(x, Context.of(x.shape[1], segment_ids), None, **source).hidden

@@ -31,7 +31,9 @@ def make_project(folder):
     (folder / "texts").mkdir(parents=True)
     rng = np.random.default_rng(0)
     for index in range(12):
-        (folder / "texts" / f"{index}.txt").write_text(" ".join(rng.choice(["ant", "bee", "cat", "dog"], 20 + 5 * index)))
+        (folder / "texts" / f"{index}.txt").write_text(
+            " ".join(rng.choice(["ant", "bee", "cat", "dog"], 20 + 5 * index))
+        )
     (folder / "tiny.gin").write_text(TINY)
     return [f"--config={folder / 'tiny.gin'}", f"--data={folder / 'texts'}"]
 
@@ -51,7 +53,9 @@ def evaluate(capsys, workdir, *flags):
 
 
 def start(*arguments, **options):
-    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, stderr=subprocess.PIPE, text=True, **options
+    )
 
 
 def metrics(workdir):

@@ -79,7 +79,13 @@ def test_agrees_with_jax_nn():
 @pytest.mark.parametrize("backend", ["xla", "reference"])
 @pytest.mark.parametrize(
     ("pattern", "shape"),
-    [(Full(), (2, 2, 60, 70)), (Strided(4), (1, 2, 60, 70)), (TopK(5), (60, 70)), (Window(9, 2), (2, 1, 1, 70)), (Strided(4), "relative")],
+    [
+        (Full(), (2, 2, 60, 70)),
+        (Strided(4), (1, 2, 60, 70)),
+        (TopK(5), (60, 70)),
+        (Window(9, 2), (2, 1, 1, 70)),
+        (Strided(4), "relative"),
+    ],
     ids=str,
 )
 def test_bias_and_its_gradient(backend, pattern, shape):
@@ -135,7 +141,9 @@ def test_a_new_packing_or_offset_compiles_nothing(caplog):
 
 def both_passes(pattern, **options):
     def run(q, k, v):
-        out, pull, stats = jax.vjp(lambda *x: attnlab.attend(*x, pattern, return_stats=True, **options), q, k, v, has_aux=True)
+        out, pull, stats = jax.vjp(
+            lambda *x: attnlab.attend(*x, pattern, return_stats=True, **options), q, k, v, has_aux=True
+        )
         return out, stats.entropy, pull(out)
 
     return jax.jit(run)
@@ -222,7 +230,9 @@ def test_more_elements_than_an_offset_can_count_are_refused():
 
 
 def on_card(kind):
-    return jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("data",), abstract_device=AbstractDevice(kind, 132, "gpu")))
+    return jax.sharding.use_abstract_mesh(
+        AbstractMesh((1,), ("data",), abstract_device=AbstractDevice(kind, 132, "gpu"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -235,7 +245,14 @@ def on_card(kind):
         ("NVIDIA H200", jnp.bfloat16, 256, Causal(), {}, "up to 128 wide"),
         ("NVIDIA H200", jnp.bfloat16, 64, TopK(4), {}, "TopK"),
         ("NVIDIA H200", jnp.bfloat16, 64, Causal(), {"bias": np.zeros(64)}, "bias"),
-        ("NVIDIA H200", jnp.bfloat16, 64, Causal(), {"score_mod": lambda s, h, i, j: jax.lax.lgamma(s)}, "cannot compile"),
+        (
+            "NVIDIA H200",
+            jnp.bfloat16,
+            64,
+            Causal(),
+            {"score_mod": lambda s, h, i, j: jax.lax.lgamma(s)},
+            "cannot compile",
+        ),
     ],
 )
 def test_auto_picks_pallas_where_it_serves_and_by_name_it_says_why_not(card, dtype, dim, pattern, options, obstacle):

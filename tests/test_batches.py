@@ -24,7 +24,9 @@ def numbered(lengths, first=0):
 
 def everything(rows, size=3):
     batches = list(evaluation_batches(rows, size))
-    return type(batches[0])(*(None if field[0] is None else np.concatenate(field) for field in zip(*batches, strict=True)))
+    return type(batches[0])(
+        *(None if field[0] is None else np.concatenate(field) for field in zip(*batches, strict=True))
+    )
 
 
 @given(lengths, st.integers(1, 20), st.integers(1, 20))
@@ -79,14 +81,22 @@ def test_pairs_stay_together_and_targets_end_with_the_start_token(sizes):
     (source, sources), (target, targets) = (numbered(side) for side in zip((1, 1), *sizes, strict=True))
     batch, found = everything(Translations(Pairs(source, target), BYTES, 11, 99)), []
     for row in zip(batch.source, batch.source_segment_ids, batch.tokens, batch.targets, batch.segment_ids, strict=True):
-        found += [(row[0][row[1] == i].tolist(), row[2][row[4] == i].tolist(), row[3][row[4] == i].tolist()) for i in range(1, row[4].max() + 1)]
-    assert found == [([256, *s], [256, *t], [*t, 256]) for s, t in zip(sources, targets, strict=True) if max(len(s), len(t)) < 11]
+        found += [
+            (row[0][row[1] == i].tolist(), row[2][row[4] == i].tolist(), row[3][row[4] == i].tolist())
+            for i in range(1, row[4].max() + 1)
+        ]
+    assert found == [
+        ([256, *s], [256, *t], [*t, 256]) for s, t in zip(sources, targets, strict=True) if max(len(s), len(t)) < 11
+    ]
 
 
 def examples(task, length):
     batch = training_batch(TaskRows(task, BYTES, length, length, 100), 0, 0, 20)
     assert batch.tokens.shape == (20, length)
-    return [(BYTES.decode(targets), BYTES.decode(targets[scored])) for targets, scored in zip(batch.targets, batch.scored, strict=True)]
+    return [
+        (BYTES.decode(targets), BYTES.decode(targets[scored]))
+        for targets, scored in zip(batch.targets, batch.scored, strict=True)
+    ]
 
 
 def test_recall_answers_follow_from_the_pairs():

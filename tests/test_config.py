@@ -27,7 +27,11 @@ def shipped(folder):
     "files",
     [
         *([name] for name in shipped("")),
-        *(["configs/gpu.gin", name] for folder in ("attention", "positions", "size", "data") for name in shipped(folder)),
+        *(
+            ["configs/gpu.gin", name]
+            for folder in ("attention", "positions", "size", "data")
+            for name in shipped(folder)
+        ),
         *(["configs/encoder.gin", name] for name in shipped("attention") if "mixed" not in name),
         *(["configs/wmt14.gin", f"configs/positions/{name}.gin"] for name in ("sinusoidal", "learned")),
     ],
@@ -43,10 +47,20 @@ def test_shipped_configs_build_from_any_folder_and_survive_saving(files, tmp_pat
 
 
 def test_values_that_gin_would_drop_are_saved(tmp_path):
-    flags = ["Optimizer.clip_norm=1e999", "Model.dtype=bfloat16", "STEPS=1e3", "Model.attention=[@a/Window(), @Window()]", "Window.size=8", "a/Window.size=4"]
+    flags = [
+        "Optimizer.clip_norm=1e999",
+        "Model.dtype=bfloat16",
+        "STEPS=1e3",
+        "Model.attention=[@a/Window(), @Window()]",
+        "Window.size=8",
+        "a/Window.size=4",
+    ]
     experiment, config = build("configs/quickstart.gin", flags=flags)
     assert experiment.optimizer.clip_norm == math.inf and experiment.model.dtype == "bfloat16"
-    assert repr(experiment.training.steps) == "1000" and experiment.model.attention == (attnlab.Window(4), attnlab.Window(8))
+    assert repr(experiment.training.steps) == "1000" and experiment.model.attention == (
+        attnlab.Window(4),
+        attnlab.Window(8),
+    )
     (tmp_path / "saved.gin").write_text(config.text())
     assert build(tmp_path / "saved.gin")[0] == experiment
     assert build(tmp_path / "saved.gin", flags=["STEPS=7"])[0].training.steps == 7
@@ -95,7 +109,9 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("line", "cause"), [*MISTAKES, ("include 'nowhere.gin'", "no config file"), ("import nowhere", "Cannot import")])
+@pytest.mark.parametrize(
+    ("line", "cause"), [*MISTAKES, ("include 'nowhere.gin'", "no config file"), ("import nowhere", "Cannot import")]
+)
 def test_a_mistake_in_a_file_names_its_line_and_cause(tmp_path, capsys, line, cause):
     (tmp_path / "bad.gin").write_text(f"# a comment\n{line}\n")
     assert train([f"--config={tmp_path / 'bad.gin'}"], tmp_path / "run") == 1
@@ -103,7 +119,9 @@ def test_a_mistake_in_a_file_names_its_line_and_cause(tmp_path, capsys, line, ca
     assert "bad.gin:2" in message and cause in message and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("line", "cause"), [*MISTAKES, ("Window.size=8", "nothing in this run reads Window.size"), ("STEPS", "NAME=VALUE")])
+@pytest.mark.parametrize(
+    ("line", "cause"), [*MISTAKES, ("Window.size=8", "nothing in this run reads Window.size"), ("STEPS", "NAME=VALUE")]
+)
 def test_a_mistake_in_a_flag_names_the_flag_and_cause(tmp_path, capsys, line, cause):
     assert train(["--config=configs/quickstart.gin"], tmp_path / "run", line) == 1
     [message] = capsys.readouterr().err.splitlines()

@@ -32,7 +32,16 @@ from attnlab.models.build import abstract_model, count_parameters
 from attnlab.models.positions import AlibiScores
 
 POSITIONS = [Sinusoidal(), Learned(), Rope(), Alibi(), NoPositions()]
-CAUSAL = [Causal(), Window(5, sinks=2), Strided(4), Dilated(3, 2), Prefix(3), TopK(4), Linformer(2, chunk=4, window=5), Perceiver(20)]
+CAUSAL = [
+    Causal(),
+    Window(5, sinks=2),
+    Strided(4),
+    Dilated(3, 2),
+    Prefix(3),
+    TopK(4),
+    Linformer(2, chunk=4, window=5),
+    Perceiver(20),
+]
 TWO_SIDED = [Full(), Window(5, causal=False), Strided(4, causal=False), Linformer(6, causal=False), Perceiver(6)]
 
 
@@ -60,7 +69,9 @@ def test_causal_variants_leak_neither_the_future_nor_other_documents(attention, 
 @pytest.mark.parametrize("attention", TWO_SIDED, ids=lambda x: type(x).__name__)
 def test_encoders_keep_documents_apart(attention, positions):
     layers = 3 if isinstance(attention, Perceiver) else 1
-    testing.check_no_document_leak(randomised(small(shape="encoder", attention=attention, positions=positions, layers=layers)), 24)
+    testing.check_no_document_leak(
+        randomised(small(shape="encoder", attention=attention, positions=positions, layers=layers)), 24
+    )
 
 
 @pytest.mark.parametrize("positions", [Sinusoidal(), Alibi()], ids=str)
@@ -73,7 +84,12 @@ def test_the_encoder_decoder_leaks_nothing(positions):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"attention": Linformer(2, chunk=4, window=4, sharing="none"), "positions": Alibi(), "kv_heads": 1, "layers": 1},
+        {
+            "attention": Linformer(2, chunk=4, window=4, sharing="none"),
+            "positions": Alibi(),
+            "kv_heads": 1,
+            "layers": 1,
+        },
         {"attention": Linformer(5, causal=False), "shape": "encoder", "layers": 1},
         {"attention": (Window(3), Causal()), "positions": (Rope(), NoPositions()), "remat": True},
     ],
@@ -97,7 +113,9 @@ def plain_decoder(config, w, tokens):
     def rotate(x, positions):
         if not isinstance(config.positions, Rope):
             return x
-        turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * np.exp(1j * positions[:, None, None] * 1e4 ** (-np.arange(0, dim, 2) / dim))
+        turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * np.exp(
+            1j * positions[:, None, None] * 1e4 ** (-np.arange(0, dim, 2) / dim)
+        )
         return np.concatenate([turned.real, turned.imag], -1)
 
     def attention(x, p):
@@ -106,11 +124,22 @@ def plain_decoder(config, w, tokens):
         key_at = at
         if isinstance(spec := config.attention, Linformer):
             ends = np.arange(spec.chunk - 1, length, spec.chunk)
-            summaries = [[np.einsum("tr,thd->rhd", p[name][:, 0], x[end + 1 - spec.chunk : end + 1]) for end in ends] for name, x in (("e", k), ("f", v))]
-            k, v, key_at = np.concatenate([k, *summaries[0]]), np.concatenate([v, *summaries[1]]), np.concatenate([at, ends.repeat(spec.rows)])
-            seen = np.concatenate([seen & ~np.tri(length, k=-spec.window, dtype=bool), ends.repeat(spec.rows) <= at[:, None]], 1)
+            summaries = [
+                [np.einsum("tr,thd->rhd", p[name][:, 0], x[end + 1 - spec.chunk : end + 1]) for end in ends]
+                for name, x in (("e", k), ("f", v))
+            ]
+            k, v, key_at = (
+                np.concatenate([k, *summaries[0]]),
+                np.concatenate([v, *summaries[1]]),
+                np.concatenate([at, ends.repeat(spec.rows)]),
+            )
+            seen = np.concatenate(
+                [seen & ~np.tri(length, k=-spec.window, dtype=bool), ends.repeat(spec.rows) <= at[:, None]], 1
+            )
         bias = -np.array([2**-4, 2**-8])[:, None, None] * (at[:, None] - key_at) * isinstance(config.positions, Alibi)
-        out = truth.attention(rotate(q, at)[None], rotate(k, key_at)[None], v[None], q[None], seen[None], bias=bias)["out"]
+        out = truth.attention(rotate(q, at)[None], rotate(k, key_at)[None], v[None], q[None], seen[None], bias=bias)[
+            "out"
+        ]
         return linear(out.reshape(length, -1), p["output"])
 
     def mlp(x, p):
@@ -128,7 +157,10 @@ def plain_decoder(config, w, tokens):
         angle = np.arange(length)[:, None] / 1e4 ** (channel // 2 * 2 / config.width)
         x = x + np.where(channel % 2, np.cos(angle), np.sin(angle)) * 0.55 * math.sqrt(2 / config.width)
     for block in w["stack"]["blocks"].values():
-        for layer, p, gains in ((attention, block["attention"], block["norms"][0]), (mlp, block["mlp"], block["norms"][1])):
+        for layer, p, gains in (
+            (attention, block["attention"], block["norms"][0]),
+            (mlp, block["mlp"], block["norms"][1]),
+        ):
             x = x + layer(norm(x, gains), p) if config.norm_first else norm(x + layer(x, p), gains)
     x = norm(x, w["stack"]["final_norm"]) if config.norm_first else x
     return x @ w["vocabulary"]["embedding" if config.tie_embeddings else "unembedding"].T
@@ -156,7 +188,9 @@ def test_the_decoder_equals_a_plain_one(settings):
     model = randomised(small(**settings))
     weights = jax.tree.map(lambda x: np.asarray(x, float), nnx.to_pure_dict(nnx.state(model)))
     with jax.default_matmul_precision("highest"):
-        np.testing.assert_allclose(logits_of(model, TOKENS)[0], plain_decoder(model.config, weights, TOKENS[0]), atol=1e-4)
+        np.testing.assert_allclose(
+            logits_of(model, TOKENS)[0], plain_decoder(model.config, weights, TOKENS[0]), atol=1e-4
+        )
 
 
 def with_settings(model, **settings):
@@ -173,7 +207,9 @@ def test_perceiver_ar_with_one_layer_is_the_decoders_tail():
 
 
 def test_the_papers_linformer_with_identity_projections_is_dense():
-    model = randomised(small(shape="encoder", layers=1, max_length=19, attention=Linformer(19, causal=False, sharing="key_value")))
+    model = randomised(
+        small(shape="encoder", layers=1, max_length=19, attention=Linformer(19, causal=False, sharing="key_value"))
+    )
     model.stack.blocks[0].attention.e[...] = jnp.eye(19)[:, None]
     weights = nnx.to_pure_dict(nnx.state(model))
     del weights["stack"]["blocks"][0]["attention"]["e"]
@@ -181,9 +217,14 @@ def test_the_papers_linformer_with_identity_projections_is_dense():
     np.testing.assert_allclose(logits_of(model, TOKENS), logits_of(dense, TOKENS), atol=1e-5)
 
 
-@pytest.mark.parametrize(("sharing", "projections"), [("none", 3 * 2 * 2), ("headwise", 3 * 2), ("key_value", 3), ("layerwise", 1)])
+@pytest.mark.parametrize(
+    ("sharing", "projections"), [("none", 3 * 2 * 2), ("headwise", 3 * 2), ("key_value", 3), ("layerwise", 1)]
+)
 def test_linformer_sharing(sharing, projections):
-    dense, shared = (abstract_model(small(shape="encoder", layers=3, attention=x)) for x in (None, Linformer(5, False, sharing=sharing)))
+    dense, shared = (
+        abstract_model(small(shape="encoder", layers=3, attention=x))
+        for x in (None, Linformer(5, False, sharing=sharing))
+    )
     assert count_parameters(shared) - count_parameters(dense) == projections * 24 * 5
 
 
@@ -220,7 +261,9 @@ def test_remat_saves_memory():
 
 
 def test_variants_start_from_the_same_other_weights():
-    base, other = (attnlab.build_model(small(layers=2, **x)) for x in ({}, {"attention": Linformer(), "positions": Learned()}))
+    base, other = (
+        attnlab.build_model(small(layers=2, **x)) for x in ({}, {"attention": Linformer(), "positions": Learned()})
+    )
     np.testing.assert_array_equal(base.stack.blocks[1].mlp.up.kernel[...], other.stack.blocks[1].mlp.up.kernel[...])
 
 
@@ -253,7 +296,9 @@ def test_rope_scalings_keep_fast_channels_and_slow_the_slow_ones():
     np.testing.assert_allclose(llama, np.interp(turns, [1, 4], [0.25, 1]))
     yarn = Rope(scaling=attnlab.YarnScaling(4, 4096))
     last_fast, first_slow = (turns > 32).sum() - 1, (turns > 1).sum()
-    np.testing.assert_allclose(yarn.frequencies(128) / plain, np.interp(np.arange(64), [last_fast, first_slow], [1, 0.25]))
+    np.testing.assert_allclose(
+        yarn.frequencies(128) / plain, np.interp(np.arange(64), [last_fast, first_slow], [1, 0.25])
+    )
     assert yarn.rotate(jnp.ones((1, 1, 1, 128)), jnp.zeros((1, 1), int))[0, 0, 0, 0] == pytest.approx(1.1386, abs=1e-4)
 
 

@@ -37,16 +37,24 @@ def copy(finished, tmp_path):
 
 
 def events(folder):
-    return EventAccumulator(str(folder / "tensorboard"), size_guidance={"tensors": 0}, tensor_size_guidance={"scalars": 0}).Reload()
+    return EventAccumulator(
+        str(folder / "tensorboard"), size_guidance={"tensors": 0}, tensor_size_guidance={"scalars": 0}
+    ).Reload()
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(finished, capsys):
     steps, values = zip(*losses(finished), strict=True)
     assert steps == (1, 2, 3, 4, 5, 6) and values[-1] < values[0] - 0.3
-    np.testing.assert_allclose([line["learning_rate"] for line in metrics(finished)], [1 / 300, 2 / 300, 1e-2, 7.75e-3, 3.25e-3, 1e-3], rtol=1e-5)
+    np.testing.assert_allclose(
+        [line["learning_rate"] for line in metrics(finished)],
+        [1 / 300, 2 / 300, 1e-2, 7.75e-3, 3.25e-3, 1e-3],
+        rtol=1e-5,
+    )
     tags = set(events(finished).Tags()["tensors"])
     assert tags >= {f"train/{name}" for name in ("loss", "learning_rate", "gradient_norm", "tokens_per_second")}
-    assert tags >= {f"attention_entropy/{name}" for name in ("bits/layer_0/head_1", "share/layer_0/head_1", "layers_by_heads")}
+    assert tags >= {
+        f"attention_entropy/{name}" for name in ("bits/layer_0/head_1", "share/layer_0/head_1", "layers_by_heads")
+    }
     assert tags >= {"config/text_summary", "validation/bits_per_byte", "attention_maps/layers_by_heads"}
     scores = evaluate(capsys, finished)
     assert scores["loss"] == pytest.approx(metrics(finished)[-1]["validation_loss"], abs=1e-4)
@@ -66,7 +74,11 @@ def wait_for_step(process, folder, step):
 
 
 def test_killed_and_stopped_runs_end_with_the_uninterrupted_runs_weights(project, tmp_path):
-    whole, broken, bindings = tmp_path / "whole", tmp_path / "broken", ("STEPS=60", "CHECKPOINT_EVERY=3", "Model.dropout=0.1")
+    whole, broken, bindings = (
+        tmp_path / "whole",
+        tmp_path / "broken",
+        ("STEPS=60", "CHECKPOINT_EVERY=3", "Model.dropout=0.1"),
+    )
     command = [ROOT / "train.py", *project, *sets(*bindings)]
     on_cpu = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}}
     assert start(*command, f"--workdir={whole}", **on_cpu).wait() == 0
@@ -136,7 +148,9 @@ def test_a_checkpoint_from_four_devices_continues_on_one_two_and_eight(project, 
     for steps, mesh in ((2, {"data": 4}), (4, {"data": 1}), (6, {"data": 2}), (8, {})):
         assert train(project, tmp_path / "many", *common, f"STEPS={steps}", f"MESH={mesh}") == 0
     for name in ("loss", "entropy_bits"):
-        np.testing.assert_allclose(*([line[name] for line in metrics(tmp_path / x)] for x in ("one", "many")), atol=1e-4)
+        np.testing.assert_allclose(
+            *([line[name] for line in metrics(tmp_path / x)] for x in ("one", "many")), atol=1e-4
+        )
 
 
 def test_a_failed_background_save_is_an_error_and_keeps_the_last_checkpoint(project, copy, monkeypatch, capsys):
@@ -158,7 +172,9 @@ def test_divergence_stops_the_run_and_saves_nothing_bad(project, tmp_path, capsy
 def test_accumulation_weighs_each_token_alike():
     """The second pass scores one token, and the first many."""
     model = attnlab.Model(layers=1, width=16, heads=2, vocab_size=9)
-    whole, split = (Stepper(attnlab.Experiment(model, training=attnlab.Training(batch_size=2, accumulation=n))) for n in (1, 2))
+    whole, split = (
+        Stepper(attnlab.Experiment(model, training=attnlab.Training(batch_size=2, accumulation=n))) for n in (1, 2)
+    )
     tokens = np.random.default_rng(0).integers(0, 9, (2, 2, 12))
     batch = Batch(tokens[0], np.ones((2, 12), int), tokens[1], np.arange(12) < np.array([[12], [1]]))
     weights = jax.jit(whole.initial_state)(0).weights
@@ -187,8 +203,17 @@ def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
 
 
 def test_full_logits_never_exist():
-    shapes = [((1, 65_536, 64), jnp.float32), ((50_000, 64), jnp.float32), ((1, 65_536), jnp.int32), ((1, 65_536), jnp.float32)]
-    compiled = jax.jit(jax.grad(loss_functions.total_loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile()
+    shapes = [
+        ((1, 65_536, 64), jnp.float32),
+        ((50_000, 64), jnp.float32),
+        ((1, 65_536), jnp.int32),
+        ((1, 65_536), jnp.float32),
+    ]
+    compiled = (
+        jax.jit(jax.grad(loss_functions.total_loss, (0, 1)))
+        .lower(*(jax.ShapeDtypeStruct(*x) for x in shapes))
+        .compile()
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < 65_536 * 50_000 * 4 / 10
 
 
@@ -204,7 +229,14 @@ def test_an_encoder_decoder_learns_pairs_that_need_the_source(project, tmp_path,
     words = ["a b c d", "e f g h", "d c b a", "h g f e"]
     rows = "".join(f"{source},{words[index - 1]}\n" for index, source in enumerate(words))
     (tmp_path / "pairs.csv").write_text("source,target\n" + rows)
-    bindings = ("Model.shape=encoder_decoder", "Model.width=32", "STEPS=150", "CHECKPOINT_EVERY=150", "LOG_EVERY=50", "SEQ_LEN=16")
+    bindings = (
+        "Model.shape=encoder_decoder",
+        "Model.width=32",
+        "STEPS=150",
+        "CHECKPOINT_EVERY=150",
+        "LOG_EVERY=50",
+        "SEQ_LEN=16",
+    )
     flags = [project[0], f"--data={tmp_path / 'pairs.csv'}", f"--set=Data.validation_source={tmp_path / 'pairs.csv'}"]
     assert train(flags, tmp_path / "run", *bindings) == 0
     scores = evaluate(capsys, tmp_path / "run")

@@ -11,6 +11,7 @@ from attnlab.attention import backends, reference
 from attnlab.attention.backends import Backend
 from attnlab.attention.call import Call, prepare
 from attnlab.attention.distributed import on_each_device
+from attnlab.attention.merged import Kernel
 from attnlab.attention.patterns import Pattern
 
 
@@ -42,7 +43,7 @@ def attend(
     v: Float[Array, "batch keys kv_heads dim"],
     pattern: Pattern,
     *,
-    backend: Backend = "auto",
+    backend: Backend | Kernel = "auto",
     return_stats: bool = False,
     **options: Any,
 ) -> Float[Array, "batch queries heads dim"] | tuple[Array, Stats]:
@@ -65,7 +66,9 @@ def attend(
 
 
 @jax.jit(static_argnums=(1, 2))
-def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
+def evaluate(
+    call: Call, backend: Backend | Kernel, entropy: bool
+) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
     out, lse, bits = on_each_device(functools.partial(backends.run, backend, entropy), call)
     return out, jax.lax.stop_gradient(Stats(bits, lse, call.visible()))
 

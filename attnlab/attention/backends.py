@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,10 @@ MAX_ELEMENTS = 2**31 - 1  # in q or k on one device, so that no 32-bit offset wr
 _MAX_GRID = 2**16 - 1
 
 
-def choose(backend: Backend, call: Call) -> Backend:
+def choose(backend: Backend | Kernel, call: Call) -> Backend | Kernel:
     """The fastest backend that is right for the call, or the named one if it can serve."""
+    if not isinstance(backend, str):  # a kernel configuration that is on trial
+        return backend
     if backend not in get_args(Backend):
         raise InputError(f"There is no backend {backend!r}. {suggest(backend, get_args(Backend))}")
     device = _device_kind(call.q)
@@ -39,14 +41,16 @@ def choose(backend: Backend, call: Call) -> Backend:
     return backend
 
 
-def run(backend: Backend, entropy: bool, call: Call) -> Result:
+def run(backend: Backend | Kernel, entropy: bool, call: Call) -> Result:
     if max(call.q.size, call.k.size) > MAX_ELEMENTS:
         raise InputError(f"q {call.q.shape} or k {call.k.shape} has over {MAX_ELEMENTS:,} elements on one device.")
     if backend == "reference":
         return reference.attend(call)
     if call.keep is not None:
         return top_k.attend(Folding(call, call.parts[0]).problem(), call.keep)
-    return attend_parts(_hopper() if backend == "pallas" else cast(Kernel, xla), entropy, call)
+    if isinstance(backend, str):
+        backend = _hopper() if backend == "pallas" else xla
+    return attend_parts(backend, entropy, call)
 
 
 def is_hopper(device_kind: str) -> bool:
@@ -68,7 +72,7 @@ def _device_kind(x: jax.Array) -> str:
 def _hopper() -> Kernel:
     from attnlab.kernels import hopper  # Pallas is slow to import
 
-    return cast(Kernel, hopper)
+    return hopper.CANDIDATES["default"]
 
 
 def _pallas_obstacle(call: Call) -> str | None:

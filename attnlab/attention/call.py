@@ -107,7 +107,7 @@ def _checked_bias(
         if len(shape) != 2 or shape[0] not in (1, scores[1]) or shape[1] % 2 == 0:
             raise InputError(f"A RelativeBias needs the shape [{scores[1]} or 1, 2 * radius + 1], not {shape}.")
         return bias
-    values = jnp.array(bias, ndmin=4, copy=None)
+    values = jnp.array(bias, ndmin=4, copy=False)
     if values.ndim != 4 or any(size not in (1, full) for size, full in zip(values.shape, scores, strict=True)):
         raise InputError(f"bias {values.shape} does not broadcast to [batch, heads, queries, keys] = {scores}.")
     if not jnp.issubdtype(values.dtype, jnp.floating):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -28,9 +29,7 @@ def on_each_device(run: Callable[[Call], Result], call: Call) -> Result:
         return run(dataclasses.replace(local, scoring=scoring))
 
     tensor, per_query = PartitionSpec(batch, None, heads), PartitionSpec(batch, heads)
-    specs = jax.tree.map(
-        lambda x: tensor if x.ndim == 4 else PartitionSpec(batch), dataclasses.replace(call, scoring=None)
-    )  # type: ignore[arg-type]
+    specs = jax.tree.map(lambda x: tensor if jnp.ndim(x) == 4 else PartitionSpec(batch), call)
     scoring = jax.tree.map(lambda _: PartitionSpec(), call.scoring)
     if (bias := call.scoring.bias) is not None:
         axes = zip((batch, heads) if isinstance(bias, PairBias) else (heads,), bias.values.shape, strict=False)

@@ -45,7 +45,12 @@ class Arm:
     statements: list[Statement]
 
     def __post_init__(self) -> None:
-        self.name = ", ".join(value if axis.startswith("overlay") else f"{axis}={value}" for axis, value in self.settings.items()) or "base"
+        self.name = (
+            ", ".join(
+                value if axis.startswith("overlay") else f"{axis}={value}" for axis, value in self.settings.items()
+            )
+            or "base"
+        )
         self.folder = Path(re.sub(r"[^\w=.+-]+", "_", self.name).lstrip(".")[:200] or "_", f"seed_{self.seed}")
         self.build()
 
@@ -67,19 +72,29 @@ def expand(files: list[Statement], flags: list[Statement]) -> tuple[Sweep, list[
     if not declared:
         raise InputError("The config declares no sweep. Bind Sweep.overlays or Sweep.bindings, as in configs/sweeps/.")
     sweep = _read_sweep(declared, statements)
-    axes = sweep.overlays if sweep.overlays and isinstance(sweep.overlays[0], tuple) else filter(None, [sweep.overlays])
+    axes: Any = (
+        sweep.overlays if sweep.overlays and isinstance(sweep.overlays[0], tuple) else filter(None, [sweep.overlays])
+    )
     overlay_axes = [[find_config(name, declared["overlays"].folder) for name in axis] for axis in axes]
-    binding_axes = [[_grid_binding(key, value, declared["bindings"]) for value in values] for key, values in sweep.bindings.items()]
-    if not 1 <= (count := math.prod(map(len, [*overlay_axes, *binding_axes, sweep.seeds]))) <= MAX_RUNS:
+    binding_axes = [
+        [_grid_binding(key, value, declared["bindings"]) for value in values] for key, values in sweep.bindings.items()
+    ]
+    if not 1 <= (count := math.prod(map(len, [*overlay_axes, *binding_axes])) * len(sweep.seeds)) <= MAX_RUNS:
         raise InputError(f"The sweep has {count:,} runs, and may have from 1 to {MAX_RUNS:,}.")
-    at = len(files) if "overlays" not in declared or declared["overlays"].from_flag else files.index(declared["overlays"])
+    at = (
+        len(files)
+        if "overlays" not in declared or declared["overlays"].from_flag
+        else files.index(declared["overlays"])
+    )
     arms = []
     for overlays, bindings in itertools.product(itertools.product(*overlay_axes), itertools.product(*binding_axes)):
         settings = {f"overlay_{index + 1}": path.stem for index, path in enumerate(overlays)}
         settings |= {binding.key: literal(binding.value).strip("'") for binding in bindings}
         for seed in sweep.seeds:
             seeding = Binding("", "SEED", "", seed, "Sweep.seeds")
-            arms.append(Arm(settings, seed, [*files[:at], *read_configs(overlays), *files[at:], *bindings, seeding, *flags]))
+            arms.append(
+                Arm(settings, seed, [*files[:at], *read_configs(overlays), *files[at:], *bindings, seeding, *flags])
+            )
     _score_the_same_tokens(arms)
     _require_distinct(arms)
     read = {key for arm in arms for key in arm.config.read} | {binding.key for binding in declared.values()}
@@ -126,7 +141,9 @@ def _score_the_same_tokens(arms: list[Arm]) -> None:
     for arm in arms:
         for (name, ours), (_, theirs) in zip(shared(arm), shared(arms[0]), strict=True):
             if ours != theirs:
-                raise InputError(f"Arms {arms[0].name} and {arm.name} differ in {name}, so they would not score the same tokens.")
+                raise InputError(
+                    f"Arms {arms[0].name} and {arm.name} differ in {name}, so they would not score the same tokens."
+                )
 
 
 def _require_distinct(arms: list[Arm]) -> None:
@@ -138,6 +155,8 @@ def _require_distinct(arms: list[Arm]) -> None:
             idle = [each.key for each in arm.config.statements if each.from_flag and each.key not in arm.config.read]
             idle = [key for key in idle if not key.startswith("Sweep.")]
             cause = f"nothing in them reads {idle[0]}" if idle else "a later binding undoes what sets them apart"
-            raise InputError(f"Arms {twin.name} (seed {twin.seed}) and {arm.name} (seed {arm.seed}) are identical: {cause}.")
+            raise InputError(
+                f"Arms {twin.name} (seed {twin.seed}) and {arm.name} (seed {arm.seed}) are identical: {cause}."
+            )
         if (twin := folders.setdefault(str(arm.folder).lower(), arm)) is not arm:
             raise InputError(f"Arms {twin.name} and {arm.name} would share the folder {arm.folder}. Rename an overlay.")

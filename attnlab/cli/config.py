@@ -74,9 +74,10 @@ class Config:
             return stored
         changes = {}
         for key, parameter in parameters(type(stored)).items():
-            binding = self.bindings.get(f"{name}.{key}")
-            flagged = binding is not None and binding.from_flag
-            changes[key] = self._argument(binding, parameter, "", ()) if flagged else self.override(getattr(stored, key))  # type: ignore[arg-type]
+            if (binding := self.bindings.get(f"{name}.{key}")) and binding.from_flag:
+                changes[key] = self._argument(binding, parameter, "", ())
+            else:
+                changes[key] = self.override(getattr(stored, key))
         return dataclasses.replace(stored, **changes)  # type: ignore[type-var]
 
     def require_flags_read(self, elsewhere: Container[str] = ()) -> None:

@@ -33,7 +33,7 @@ class Reference:
 
 @dataclasses.dataclass(frozen=True)
 class BareWord:
-    """An unquoted value. It is an error, but for a string on the command line, whose quotes the shell may have eaten."""
+    """An unquoted value. It passes only as a string on the command line, where the shell eats quotes."""
 
     text: str
 
@@ -96,7 +96,7 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statemen
         if isinstance(statement, config_parser.IncludeStatement):
             yield from read_file(included, (*including, path.resolve()))
         elif isinstance(statement, config_parser.BindingStatement):
-            yield Binding(*statement[:4], origin, folder=path.parent)  # type: ignore[call-arg]
+            yield _binding(statement, origin, folder=path.parent)
 
 
 def read_flag(text: str, flag: str = "--set") -> Binding:
@@ -112,7 +112,7 @@ def read_flag(text: str, flag: str = "--set") -> Binding:
         statements = [statement._replace(value=BareWord(value.strip()))]
     if len(statements) != 1:
         raise InputError(f"{origin}: give one binding to each flag.")
-    return Binding(*statements[0][:4], origin, from_flag=True)  # type: ignore[call-arg]
+    return _binding(statements[0], origin, from_flag=True)
 
 
 def import_module(name: str, beside: Path = Path()) -> ModuleType:
@@ -135,6 +135,10 @@ def explain_bare_word(word: str) -> str:
     return (
         f"{word} is not a value. Write '{word}' for a string, @{name}() for an object, or %{word.upper()} for a macro."
     )
+
+
+def _binding(parsed: config_parser.BindingStatement, origin: str, **where: Any) -> Binding:
+    return Binding(parsed.scope, parsed.selector, parsed.arg_name, parsed.value, origin, **where)
 
 
 def _statements(text: str, where: str, numbered: bool = True) -> list[Any]:

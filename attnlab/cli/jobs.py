@@ -73,7 +73,8 @@ def run_jobs(jobs: Sequence[Job], logs: Path, slurm: dict[str, Any] | None) -> I
     logs = logs.resolve() / str(time.time_ns())  # local job ids are process ids, which recur
     executor = submitit.LocalExecutor(logs) if slurm is None else _slurm_executor(logs, slurm)
     free: list[Any] = [None] * len(jobs) if slurm is not None else [*_gpus()] or [None]
-    waiting, running = list(enumerate(jobs)), []
+    waiting = list(enumerate(jobs))
+    running: list[tuple[int, int | None, submitit.Job]] = []
     try:
         while waiting or running:
             while waiting and free:

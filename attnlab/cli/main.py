@@ -39,10 +39,14 @@ def parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--batch-size", type=positive, metavar="N", help="sequences at a time")
     evaluate.add_argument("--tokens", type=positive, metavar="N", help="score about this many, spread over the text")
-    evaluate.add_argument("--extrapolate", action="store_true", help="the same targets at 1, 2, 4 and 8 times the context")
+    evaluate.add_argument(
+        "--extrapolate", action="store_true", help="the same targets at 1, 2, 4 and 8 times the context"
+    )
     evaluate.add_argument("--tasks", action="store_true", help="passkey retrieval, associative recall and copying")
     evaluate.add_argument("--rope-scaling", choices=("linear", "yarn", "llama3"), help="stretch RoPE for those two")
-    evaluate.add_argument("--heads", action="store_true", help="each head's entropy, distance and mass on the first keys")
+    evaluate.add_argument(
+        "--heads", action="store_true", help="each head's entropy, distance and mass on the first keys"
+    )
     evaluate.add_argument("--compare", metavar="RUN", help="the KL divergence from that run's attention by distance")
     evaluate.add_argument("--plots", metavar="FOLDER", help="write plots there")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")

@@ -26,7 +26,10 @@ def run(options: argparse.Namespace) -> int:
     sweep, arms = expand(read_configs(options.config), flag_statements(options))
     workdir = Path(options.workdir or default_workdir(options)).expanduser()
     jobs = [_job(sweep, arm, workdir) for arm in arms]
-    rows = [[arm.name, arm.seed, _check(arm, job), _state(job), str(workdir / arm.folder)] for arm, job in zip(arms, jobs, strict=True)]
+    rows = [
+        [arm.name, arm.seed, _check(arm, job), _state(job), str(workdir / arm.folder)]
+        for arm, job in zip(arms, jobs, strict=True)
+    ]
     listing = Table(f"{len(arms)} runs", ["arm", "seed", "parameters", "state", "folder"], rows).text()
     if options.dry_run:
         print(listing)
@@ -51,8 +54,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _job(sweep: Sweep, arm: Arm, workdir: Path) -> Job:
-    scoring = {"score_tokens": sweep.score_tokens, "sample_tokens": sweep.sample_tokens, "multiples": list(sweep.multiples)}
-    files = [str(module.__file__) if "." not in module.__name__ and not hasattr(module, "__path__") else module.__name__ for module in arm.config.modules]
+    scoring = {
+        "score_tokens": sweep.score_tokens,
+        "sample_tokens": sweep.sample_tokens,
+        "multiples": list(sweep.multiples),
+    }
+    files = [
+        str(module.__file__) if "." not in module.__name__ and not hasattr(module, "__path__") else module.__name__
+        for module in arm.config.modules
+    ]
     return Job(workdir.resolve() / arm.folder, arm.config.text(), files, scoring)
 
 

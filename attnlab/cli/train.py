@@ -22,5 +22,3 @@ def run(options: argparse.Namespace) -> int:
         return 128 + stop.signal_number
     logger.info("Watch it:  tensorboard --logdir=%s\nScore it:  attnlab eval --model=%s", workdir, workdir)
     return 0
-
-

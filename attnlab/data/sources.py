@@ -55,7 +55,11 @@ class Data:
     def anchored(self) -> "Data":
         """With absolute paths, so that a stored description works from any folder."""
         names = {key: getattr(self, key) for key in ("source", "validation_source", "tokenizer")}
-        paths = {key: Path(name).expanduser() for key, name in names.items() if name and (key, name) != ("tokenizer", "bytes")}
+        paths = {
+            key: Path(name).expanduser()
+            for key, name in names.items()
+            if name and (key, name) != ("tokenizer", "bytes")
+        }
         absolute: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
         return replace(self, **absolute)
 

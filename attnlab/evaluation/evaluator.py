@@ -35,7 +35,9 @@ SCALINGS: dict[str, Callable[[int, int], Any]] = {
 class Evaluator:
     """`objective` gives the context and stride. `limit` arguments count scored tokens, spread over the text."""
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer, objective: Objective, batch_size: int | None = None) -> None:
+    def __init__(
+        self, model: Transformer, tokenizer: Tokenizer, objective: Objective, batch_size: int | None = None
+    ) -> None:
         self.config, self.tokenizer, self.objective, self.batch_size = model.config, tokenizer, objective, batch_size
         self.model, self.weights = model, nnx.to_pure_dict(nnx.state(model))
         devices = jax.device_count()
@@ -45,7 +47,13 @@ class Evaluator:
     def score(self, text: Text, limit: int | None = None) -> dict[str, Any]:
         scores = self._on_text(self.config, self.objective, text, limit, "Scoring")
         window = {"seq_len": self.objective.seq_len, "stride": self.objective.stride(self.config)}
-        return {**scores.summary(), **window, "layers": scores.layers, **scores.heads, "loss_by_position": scores.by_position()}
+        return {
+            **scores.summary(),
+            **window,
+            "layers": scores.layers,
+            **scores.heads,
+            "loss_by_position": scores.by_position(),
+        }
 
     def heads(self, text: Text, limit: int | None) -> dict[str, Any]:
         """For each measure, [layer][head]. NaN where a layer has no distances."""
@@ -54,7 +62,10 @@ class Evaluator:
             for layer, values in zip(scores.layers, scores.heads[name], strict=True):
                 values *= 1 if reach.has_distances(self.config, layer) else np.nan
         bins = max(profile.shape[1] for profile in scores.heads["distance_profile"])
-        profiles = [np.pad(each, ((0, 0), (0, bins - each.shape[1])), "constant", constant_values=each[0, 0] * 0) for each in scores.heads["distance_profile"]]
+        profiles = [
+            np.pad(each, ((0, 0), (0, bins - each.shape[1])), "constant", constant_values=each[0, 0] * 0)
+            for each in scores.heads["distance_profile"]
+        ]
         return {"tokens": scores.tokens, **scores.heads, "distance_profile": np.stack(profiles)}
 
     def extrapolation(
@@ -76,7 +87,9 @@ class Evaluator:
         def accuracy(task: Task, config: Model, length: int) -> float:
             stride = dataclasses.replace(self.objective, seq_len=length, scored=None).stride(config)
             rows = TaskRows(task, self.tokenizer, length, stride, examples)
-            return getattr(self._on_rows(config, rows, length, None, f"{type(task).__name__} at {length:,}"), task.metric)
+            return getattr(
+                self._on_rows(config, rows, length, None, f"{type(task).__name__} at {length:,}"), task.metric
+            )
 
         def measure(task: Task, config: Model, length: int) -> dict[str, Any]:
             if not isinstance(task, Passkey):
@@ -111,15 +124,19 @@ class Evaluator:
             return self.config
         stretch = SCALINGS[scaling](factor, self.objective.seq_len)
         each = as_tuple(self.config.positions)
-        positions = tuple(dataclasses.replace(x, scaling=stretch) if isinstance(x, Rope) else x for x in each)
+        positions: Any = tuple(dataclasses.replace(x, scaling=stretch) if isinstance(x, Rope) else x for x in each)
         return dataclasses.replace(self.config, positions=positions)
 
-    def _on_text(self, config: Model, objective: Objective, text: Text, limit: int | None, label: str, probe: Any = None) -> Scores:
+    def _on_text(
+        self, config: Model, objective: Objective, text: Text, limit: int | None, label: str, probe: Any = None
+    ) -> Scores:
         rows = objective.rows(text, config, self.tokenizer)
         row_limit = limit and math.ceil(limit / objective.stride(config))
         return self._on_rows(config, rows, objective.seq_len, row_limit, label, probe)
 
-    def _on_rows(self, config: Model, rows: Rows, length: int, limit: int | None, label: str, probe: Any = None) -> Scores:
+    def _on_rows(
+        self, config: Model, rows: Rows, length: int, limit: int | None, label: str, probe: Any = None
+    ) -> Scores:
         tokens_at_a_time = 2**12 if jax.default_backend() == "cpu" else 2**15
         size = self.batch_size or self.mesh.size * max(tokens_at_a_time // length, 1)
         return self._scorer(config, probe)(self.weights, rows, size, limit, label)

@@ -53,7 +53,7 @@ def _loss_and_gradients(hidden: Hidden, table: Table, targets: Targets, weights:
     """Takes the gradients while each chunk's logits are at hand, which saves computing them twice."""
     narrow = table.astype(hidden.dtype)
 
-    def visit(d_table: Table, chunk: tuple[Array, Array, Array]) -> tuple[Table, tuple[Array, Array]]:
+    def visit(d_table: Table, chunk: tuple) -> tuple[Table, tuple[Array, Array]]:
         h, target, weight = chunk
         scores = logits(h, narrow)
         losses, lse = _cross_entropy(scores, target)

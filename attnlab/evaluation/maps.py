@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ class Map:
     """A cell is the weight on its keys, averaged over its queries but for padding: a row sums to 1 over the panels."""
 
     panels: tuple[Float[Array, "heads rows columns"], ...]  # one for each axis of keys
-    queries: Axis = static()  # noqa: RUF009
+    queries: Axis = static()
     keys: tuple[Axis, ...] = static()
 
 
@@ -120,14 +120,14 @@ class MapDrawer:
     """Draws the maps of a batch's first row, as one picture of layers by heads."""
 
     def __init__(self, structure: nnx.GraphDef) -> None:
-        def read(weights: nnx.State, batch: Batch) -> dict[str, Map]:
+        def read(weights: Any, batch: Batch) -> dict[str, Map]:
             model = nnx.merge(structure, weights)
             stats = read_batch(model, batch, probe=functools.partial(pool, size=_TILE))[0].stats
             return name_axes(model.config, {layer: each.observed for layer, each in stats.items()})
 
         self._read = jax.jit(read)
 
-    def __call__(self, weights: nnx.State, batch: Batch) -> UInt8[np.ndarray, "height width 3"]:
+    def __call__(self, weights: Any, batch: Batch) -> UInt8[np.ndarray, "height width 3"]:
         maps = jax.device_get(self._read(weights, jax.tree.map(lambda x: x[:1], batch)))
         strips = {layer: _strip(each.panels) for layer, each in maps.items()}
         heads, step = len(next(iter(strips.values()))), max(strip.shape[2] for strip in strips.values()) + 2 * _GAP

@@ -32,7 +32,9 @@ def measure_reach(call: Call, stats: Stats) -> dict[str, Float[Array, "batch hea
     by_part = reduce_weights(call, stats.lse, visit, 1 + len(FIRST_KEYS) + bins)
     everywhere = jnp.stack(by_part).sum(axis=0)
     # A summary row stands at a position, but it is not the key there.
-    exact = jnp.stack([sums * (part.memory is None) for part, sums in zip(call.parts, by_part, strict=True)]).sum(axis=0)
+    exact = jnp.stack([sums * (part.memory is None) for part, sums in zip(call.parts, by_part, strict=True)]).sum(
+        axis=0
+    )
     return {
         "mean_distance": everywhere[..., 0],
         **{f"mass_on_first_{count}": exact[..., 1 + index] for index, count in enumerate(FIRST_KEYS)},

@@ -54,7 +54,7 @@ class Attention(nnx.Module):
         if isinstance(self.config.positions, Alibi):
             alibi, own = AlibiScores(q.shape[2]), options.get("score_mod")
             options["score_mod"] = alibi if own is None else lambda s, *where: alibi(own(s, *where), *where)
-        ids = {"segment_ids": context.segment_ids, "query_segment_ids": context.query_segment_ids}
-        call = prepare(q, k, v, pattern, **ids, **options)
+        options |= {"segment_ids": context.segment_ids, "query_segment_ids": context.query_segment_ids}
+        call = prepare(q, k, v, pattern, **options)
         out, stats = evaluate(call, backends.choose(self.config.backend, call), True)
         return out, stats if context.probe is None else stats._replace(observed=context.probe(call, stats))

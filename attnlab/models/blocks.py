@@ -43,7 +43,8 @@ class Block(nnx.Module):
             return x if self.config.norm_first else self.norms[index](x)
 
         statistics = []
-        for index, (layer, context) in enumerate(zip((self.attention, self.cross_attention), contexts, strict=False)):
+        for index, context in enumerate(contexts):
+            layer: Any = self.cross_attention if index else self.attention
             update, stats = layer(enter(index, x), context)
             x = leave(index, x, update)
             statistics.append(stats)

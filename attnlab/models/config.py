@@ -78,10 +78,10 @@ class Model:
 
     def layer(self, index: int) -> "Model":
         """This description, with the one attention and position encoding of that layer."""
-        attention, positions = (each[index % len(each)] for each in map(as_tuple, (self.attention, self.positions)))
+        attention: Any = _cycled(self.attention, index)
         if attention is None or isinstance(attention, Perceiver):
             attention = Full() if self.shape == "encoder" else Causal()
-        return dataclasses.replace(self, attention=attention, positions=positions)
+        return dataclasses.replace(self, attention=attention, positions=_cycled(self.positions, index))
 
     def _obstacles(self) -> Iterator[str]:
         attention, positions = as_tuple(self.attention), as_tuple(self.positions)
@@ -126,6 +126,10 @@ class Model:
 
 def as_tuple[T](value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def _cycled(value: Any, index: int) -> Any:
+    return as_tuple(value)[index % len(as_tuple(value))]
 
 
 def _patterns(attention: Any) -> Iterator[Any]:

@@ -74,7 +74,10 @@ class Vocabulary(nnx.Module):
         """An id outside the vocabulary is an error, or under `jit`, where nothing can raise, gives NaN."""
         if jnp.ndim(tokens) != 2:
             raise InputError(f"Tokens must have the shape [batch, length], not {jnp.shape(tokens)}.")
-        if not isinstance(tokens, jax.core.Tracer) and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size:
+        if (
+            not isinstance(tokens, jax.core.Tracer)
+            and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size
+        ):
             raise InputError(f"Token ids run from {ids.min()} to {ids.max()}; the vocabulary has {self.size}.")
         return self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False).astype(self.config.dtype)
 

@@ -74,9 +74,15 @@ def write_report(folder: Path, outcomes: Sequence[Outcome]) -> str:
     (folder / "plots").mkdir(exist_ok=True)
     for name, png in pictures.items():
         (folder / "plots" / f"{name}.png").write_bytes(png)
-    images = [f'<img alt="{name}" src="data:image/png;base64,{base64.b64encode(png).decode()}">' for name, png in pictures.items()]
+    images = [
+        f'<img alt="{name}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        for name, png in pictures.items()
+    ]
     body = "\n".join([*(table.html() for table in tables), *images])
-    replace_text(folder / "report.html", _PAGE.format(title=html.escape(folder.resolve().name), note=html.escape(note), body=body))
+    replace_text(
+        folder / "report.html",
+        _PAGE.format(title=html.escape(folder.resolve().name), note=html.escape(note), body=body),
+    )
     replace_text(folder / "results.md", "\n\n".join([note, *(table.markdown() for table in tables)]) + "\n")
     replace_text(folder / "results.csv", _spreadsheet(arms).csv())
     _write_hparams(folder / "hparams", outcomes)
@@ -110,7 +116,9 @@ def _tables(arms: dict[str, list[Result]], outcomes: Sequence[Outcome]) -> list[
     for measure in ("bits_per_byte", "entropy_bits"):
         heading, places, _ = _MEASURES[measure]
         if longer := {name: found for name, results in arms.items() if (found := _at_multiples(results, measure))}:
-            rows = [[name, *(_with_spread(seeds, places) for seeds in found.values())] for name, found in longer.items()]
+            rows = [
+                [name, *(_with_spread(seeds, places) for seeds in found.values())] for name, found in longer.items()
+            ]
             header = ["arm", *(f"{multiple}x" for multiple in next(iter(longer.values())))]
             tables.append(Table(f"The same targets with more context: {heading}", header, rows))
     if failed := [[each.arm, each.seed, each.failure] for each in outcomes if each.result is None]:
@@ -123,7 +131,8 @@ def _note(arms: dict[str, list[Result]]) -> str:
     if not results:
         return "No run finished."
     devices = " and ".join(sorted({result["device"] for result in results}))
-    return f"Mean ± standard deviation over seeds, on the same {results[0]['tokens']:,} validation tokens. Trained on {devices}."
+    tokens = f"{results[0]['tokens']:,} validation tokens"
+    return f"Mean ± standard deviation over seeds, on the same {tokens}. Trained on {devices}."
 
 
 def _spreadsheet(arms: dict[str, list[Result]]) -> Table:
@@ -146,7 +155,13 @@ def _figures(arms: dict[str, list[Result]]) -> dict[str, Figure]:
         for name, results in arms.items():
             seeds = list(map(curve, results))
             shared = sorted(set.intersection(*(set(each.x) for each in seeds)))  # a seed may have been continued
-            lines.append(Curve(name, shared, *_mean_and_spread([np.array(each.y, float)[np.isin(each.x, shared)] for each in seeds])))
+            lines.append(
+                Curve(
+                    name,
+                    shared,
+                    *_mean_and_spread([np.array(each.y, float)[np.isin(each.x, shared)] for each in seeds]),
+                )
+            )
         return curves(lines, x_label, y_label, log_x)
 
     def in_training(measure: str) -> Callable[[Result], Curve]:
@@ -160,7 +175,9 @@ def _figures(arms: dict[str, list[Result]]) -> dict[str, Figure]:
     figures = {
         "training_loss": draw(in_training("loss"), "step", "training loss, nats"),
         "training_entropy": draw(in_training("entropy_bits"), "step", "attention entropy, bits"),
-        "loss_by_position": draw(lambda result: position_curve("", result["loss_by_position"]), "position", "loss, nats"),
+        "loss_by_position": draw(
+            lambda result: position_curve("", result["loss_by_position"]), "position", "loss, nats"
+        ),
         "attention_by_distance": draw(profile, "distance below", "share of attention", log_x=True),
     }
     if next(iter(arms.values()))[0]["extrapolation"]:

@@ -21,7 +21,9 @@ def measure_run(
     return {
         **evaluator.score(text, score_tokens),
         "heads": evaluator.heads(text, sample_tokens),
-        "extrapolation": evaluator.extrapolation(text, sample_tokens, multiples) if evaluator.config.shape == "decoder" else [],
+        "extrapolation": evaluator.extrapolation(text, sample_tokens, multiples)
+        if evaluator.config.shape == "decoder"
+        else [],
         "parameters": run.manifest()["parameters"],
         "tokens_per_second": np.median([line["tokens_per_second"] for line in lines]),
         "memory_bytes": lines[-1]["memory_bytes"],

@@ -48,8 +48,10 @@ def to_json(value: Any) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float | np.floating):
-        return "-" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
-    return f"{value:,}" if isinstance(value, int | np.integer) else " ".join(str("-" if value is None else value).split())
+        return "-" if math.isnan(value) else f"{value:,.0f}" if math.fabs(value) >= 1000 else f"{value:.3f}"
+    return (
+        f"{value:,}" if isinstance(value, int | np.integer) else " ".join(str("-" if value is None else value).split())
+    )
 
 
 def _escape_markdown(text: str) -> str:

@@ -72,7 +72,9 @@ class Training:
             if not 0 <= getattr(self, name) < 2**31:
                 raise InputError(f"Training.{name} must be at least 0 and below 2**31, not {getattr(self, name)}.")
         if unknown := set(self.mesh) - {DATA}:
-            raise InputError(f"Training.mesh (MESH) has the axis {min(unknown)!r}. Training shards over {DATA!r} alone.")
+            raise InputError(
+                f"Training.mesh (MESH) has the axis {min(unknown)!r}. Training shards over {DATA!r} alone."
+            )
         if self.batch_size % self.accumulation:
             raise InputError(f"Training.accumulation ({self.accumulation}) must divide BATCH_SIZE ({self.batch_size}).")
 

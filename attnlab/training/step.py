@@ -77,4 +77,6 @@ class Stepper:
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
     """What a compiled step needs on each device: state, batch and scratch."""
     sizes: Any = compiled.memory_analysis()
-    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    return (
+        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    )

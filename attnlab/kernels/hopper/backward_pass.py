@@ -17,7 +17,8 @@ from jaxtyping import Array
 from attnlab.kernels.blocks import query_blocks
 from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place, modify
-from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, STAGES, TILE, WORKERS, Ref, along
+from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
+from attnlab.kernels.hopper.tuning import Tuning
 from attnlab.kernels.problem import Gradients, Problem, Upstream, crop_like
 from attnlab.kernels.scoring import Scoring
 from attnlab.kernels.softmax import LOG2_E
@@ -40,7 +41,8 @@ class Scratch(NamedTuple):
     ds_written: Ref
 
 
-def backward(problem: Problem, upstream: Upstream) -> Gradients:
+def backward(problem: Problem, upstream: Upstream, tuning: Tuning) -> Gradients:
+    stages = tuning.backward_stages
     padded = problem.padded(BLOCK, TILE, layouts.DIM_MULTIPLE)
     (batch, keys, kv_heads, dim), dtype = padded.k.shape, padded.k.dtype
     visits = query_blocks(padded.start, padded.end, keys, TILE, BLOCK)
@@ -50,21 +52,21 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     def kernel(inputs: Inputs, upstream: Upstream, dk: Ref, dv: Ref, *buffers: Ref) -> None:
         place, scratch = inputs.place(lax.axis_index("head"), kv_heads, lax.axis_index("tile")), Scratch(*buffers)
         pl.when(place.worker == WORKERS)(lambda: _load(inputs, upstream, scratch, place))
-        compute = functools.partial(_compute, inputs, (dq_sum, dk, dv), scratch, place, problem.scoring)
+        compute = functools.partial(_compute, inputs, (dq_sum, dk, dv), scratch, place, problem.scoring, tuning)
         pl.when(place.worker < WORKERS)(compute)
 
-    tile, blocks = layouts.tiled_smem((TILE, dim), dtype), layouts.tiled_smem((STAGES, BLOCK, dim), dtype)
+    tile, blocks = layouts.tiled_smem((TILE, dim), dtype), layouts.tiled_smem((stages, BLOCK, dim), dtype)
     scratch = Scratch(
         k=tile,
         v=tile,
         q=blocks,
         d_out=blocks,
-        statistics=plgpu.SMEM((STAGES, 2, BLOCK), jnp.float32),
+        statistics=plgpu.SMEM((stages, 2, BLOCK), jnp.float32),
         ds=layouts.tiled_smem((DS_SLOTS, TILE, BLOCK), dtype),
         dq=layouts.tiled_smem((WORKERS, BLOCK, ROWS), jnp.float32),
         keys_arrived=plgpu.Barrier(num_arrivals=2),
-        queries_arrived=plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),
-        queries_free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
+        queries_arrived=plgpu.Barrier(num_arrivals=4, num_barriers=stages),
+        queries_free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages),
         ds_written=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=DS_SLOTS),
     )
     dk, dv = plgpu.kernel(
@@ -89,9 +91,9 @@ def _block_and_head(inputs: Inputs, place: Place, step: Array) -> tuple[Array, A
     return place.visits.first + lax.div(step, inputs.share), place.head * inputs.share + lax.rem(step, inputs.share)
 
 
-def _load(inputs: Inputs, upstream: Upstream, scratch: Scratch, place: Place) -> None:
+def _load(inputs: Inputs, upstream: Ref, scratch: Scratch, place: Place) -> None:
     plgpu.set_max_registers(24, action="decrease")
-    batch, steps = place.batch, _steps(inputs, place)
+    batch, steps, stages = place.batch, _steps(inputs, place), scratch.q.shape[0]
     for source, buffer in ((inputs.k, scratch.k), (inputs.v, scratch.v)):
         plgpu.copy_gmem_to_smem(
             source.at[batch, pl.ds(place.tile * TILE, TILE), place.head], buffer, scratch.keys_arrived
@@ -99,30 +101,32 @@ def _load(inputs: Inputs, upstream: Upstream, scratch: Scratch, place: Place) ->
 
     @pl.loop(0, steps)
     def _(step: Array) -> None:
-        slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
+        slot, (block, head) = lax.rem(step, stages), _block_and_head(inputs, place, step)
         rows, arrived = pl.ds(block * BLOCK, BLOCK), scratch.queries_arrived.at[slot]
-        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(scratch.queries_free.at[slot]))
+        pl.when(step >= stages)(lambda: plgpu.barrier_wait(scratch.queries_free.at[slot]))
         plgpu.copy_gmem_to_smem(inputs.q.at[batch, rows, head], scratch.q.at[slot], arrived)
         plgpu.copy_gmem_to_smem(upstream.d_out.at[batch, rows, head], scratch.d_out.at[slot], arrived)
         plgpu.copy_gmem_to_smem(upstream.lse.at[batch, head, rows], scratch.statistics.at[slot, 0], arrived)
         plgpu.copy_gmem_to_smem(upstream.delta.at[batch, head, rows], scratch.statistics.at[slot, 1], arrived)
 
-    @pl.loop(jnp.maximum(steps - STAGES, 0), steps)
+    @pl.loop(jnp.maximum(steps - stages, 0), steps)
     def _(step: Array) -> None:
-        plgpu.barrier_wait(scratch.queries_free.at[lax.rem(step, STAGES)])
+        plgpu.barrier_wait(scratch.queries_free.at[lax.rem(step, stages)])
 
 
-def _compute(inputs: Inputs, outputs: tuple[Ref, Ref, Ref], scratch: Scratch, place: Place, scoring: Scoring) -> None:
+def _compute(
+    inputs: Inputs, outputs: tuple[Ref, Ref, Ref], scratch: Scratch, place: Place, scoring: Scoring, tuning: Tuning
+) -> None:
     plgpu.set_max_registers(240, action="increase")
     batch, kv_head, group, tile, worker, visits = place
     (dq_sum, dk_out, dv_out), dim, dtype = outputs, inputs.q.shape[-1], inputs.q.dtype
-    steps, shape = _steps(inputs, place), (ROWS, BLOCK)
+    steps, stages, shape = _steps(inputs, place), scratch.q.shape[0], (ROWS, BLOCK)
     own, first_key = pl.ds(worker * ROWS, ROWS), tile * TILE + worker * ROWS
     split_dq = dim == WORKERS * ROWS  # the warpgroups take half of dq's columns each; else they alternate
     plgpu.barrier_wait(scratch.keys_arrived)
 
     def score_gradients(step: Array, s_accumulator: Ref, dp_accumulator: Ref) -> tuple[Array, Array]:
-        slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
+        slot, (block, head) = lax.rem(step, stages), _block_and_head(inputs, place, step)
         rows = pl.ds(block * BLOCK, BLOCK)
         plgpu.wgmma(s_accumulator, scratch.k.at[own], scratch.q.at[slot].transpose((1, 0)))
         plgpu.wgmma(dp_accumulator, scratch.v.at[own], scratch.d_out.at[slot].transpose((1, 0)))
@@ -168,7 +172,7 @@ def _compute(inputs: Inputs, outputs: tuple[Ref, Ref, Ref], scratch: Scratch, pl
     def accumulate(dk: Ref, dv: Ref) -> tuple[Array, Array]:
         @pl.loop(0, steps)
         def _(step: Array) -> None:
-            slot = lax.rem(step, STAGES)
+            slot = lax.rem(step, stages)
             plgpu.barrier_wait(scratch.queries_arrived.at[slot])
             p, ds = pl.run_scoped(functools.partial(score_gradients, step), *[plgpu.ACC(shape, jnp.float32)] * 2)
             plgpu.wgmma(dv, p, scratch.d_out.at[slot])

@@ -14,12 +14,11 @@ from attnlab.kernels import softmax
 from attnlab.kernels.blocks import key_blocks
 from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place, modify
-from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, STAGES, TILE, WORKERS, Ref, along
+from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
+from attnlab.kernels.hopper.tuning import Tuning
 from attnlab.kernels.problem import Problem, Result, crop_like
 from attnlab.kernels.scoring import Scoring
 from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
-
-BLOCK = 128  # keys a step
 
 
 class Scratch(NamedTuple):
@@ -35,22 +34,23 @@ class Scratch(NamedTuple):
     turn: Ref
 
 
-def forward(problem: Problem, entropy: bool) -> Result:
-    padded = problem.padded(TILE, BLOCK, layouts.DIM_MULTIPLE)
+def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
+    size, stages = tuning.key_block, tuning.forward_stages
+    padded = problem.padded(TILE, size, layouts.DIM_MULTIPLE)
     (batch, queries, heads, dim), dtype = padded.q.shape, padded.q.dtype
-    visits = key_blocks(padded.start, padded.end, TILE, BLOCK)
-    inputs = Inputs.of(padded, layouts.visit_table(visits, padded.k.shape[1] // BLOCK))
+    visits = key_blocks(padded.start, padded.end, TILE, size)
+    inputs = Inputs.of(padded, layouts.visit_table(visits, padded.k.shape[1] // size))
 
     def kernel(inputs: Inputs, out: Ref, lse: Ref, bits: Ref, *buffers: Ref) -> None:
         tile = queries // TILE - 1 - lax.axis_index("tile")  # the longest causal rows first
         place, scratch = inputs.place(lax.axis_index("head"), heads, tile), Scratch(*buffers)
         pl.when(place.worker == WORKERS)(lambda: _load(inputs, scratch, place))
-        compute = functools.partial(_compute, inputs, Result(out, lse, bits), scratch, place, problem.scoring, entropy)
+        compute = functools.partial(_compute, inputs, (out, lse, bits), scratch, place, problem.scoring, entropy)
         pl.when(place.worker < WORKERS)(compute)
 
     per_query = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
-    keys = layouts.tiled_smem((STAGES, BLOCK, dim), dtype)
-    arrived, free = plgpu.Barrier(num_barriers=STAGES), plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES)
+    keys = layouts.tiled_smem((stages, size, dim), dtype)
+    arrived, free = plgpu.Barrier(num_barriers=stages), plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages)
     per_worker = plgpu.Barrier(num_barriers=WORKERS)
     scratch = Scratch(
         q=layouts.tiled_smem((WORKERS, ROWS, dim), dtype),
@@ -80,29 +80,33 @@ def forward(problem: Problem, entropy: bool) -> Result:
 
 def _load(inputs: Inputs, scratch: Scratch, place: Place) -> None:
     plgpu.set_max_registers(40, action="decrease")
+    stages, size, _ = scratch.k.shape
     first, steps = place.visits.first, place.visits.last - place.visits.first
 
     @pl.loop(0, steps)
     def _(step: Array) -> None:
-        slot = lax.rem(step, STAGES)
-        keys = (place.batch, pl.ds((first + step) * BLOCK, BLOCK), lax.div(place.head, inputs.share))
+        slot = lax.rem(step, stages)
+        keys = (place.batch, pl.ds((first + step) * size, size), lax.div(place.head, inputs.share))
         for source, buffer, arrived, free in (
             (inputs.k, scratch.k, scratch.k_arrived, scratch.k_free),
             (inputs.v, scratch.v, scratch.v_arrived, scratch.v_free),
         ):
-            pl.when(step >= STAGES)(functools.partial(plgpu.barrier_wait, free.at[slot]))
+            pl.when(step >= stages)(functools.partial(plgpu.barrier_wait, free.at[slot]))
             plgpu.copy_gmem_to_smem(source.at[keys], buffer.at[slot], arrived.at[slot])
 
-    @pl.loop(jnp.maximum(steps - STAGES, 0), steps)
+    @pl.loop(jnp.maximum(steps - stages, 0), steps)
     def _(step: Array) -> None:
-        plgpu.barrier_wait(scratch.k_free.at[lax.rem(step, STAGES)])
-        plgpu.barrier_wait(scratch.v_free.at[lax.rem(step, STAGES)])
+        plgpu.barrier_wait(scratch.k_free.at[lax.rem(step, stages)])
+        plgpu.barrier_wait(scratch.v_free.at[lax.rem(step, stages)])
 
 
-def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, scoring: Scoring, entropy: bool) -> None:
+def _compute(
+    inputs: Inputs, outputs: tuple[Ref, ...], scratch: Scratch, place: Place, scoring: Scoring, entropy: bool
+) -> None:
     plgpu.set_max_registers(232, action="increase")
+    stages, size, _ = scratch.k.shape
     batch, head, group, tile, worker, visits = place
-    steps, shape, dtype = visits.last - visits.first, (ROWS, BLOCK), inputs.q.dtype
+    steps, shape, dtype = visits.last - visits.first, (ROWS, size), inputs.q.dtype
     rows, q = pl.ds(tile * TILE + worker * ROWS, ROWS), scratch.q.at[worker]
     plgpu.copy_gmem_to_smem(inputs.q.at[batch, rows, head], q, scratch.q_arrived.at[worker])
     start, end = (layouts.load_vector(ref.at[batch, group, rows], PER_ROW) for ref in (inputs.start, inputs.end))
@@ -115,7 +119,7 @@ def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, sco
         plgpu.barrier_arrive(scratch.turn.at[lax.rem(worker + 1, WORKERS)])
 
     def scores(step: Array | int) -> Array:
-        slot = lax.rem(step, STAGES)
+        slot = lax.rem(step, stages)
 
         def multiply(accumulator: Ref) -> Array:
             plgpu.wgmma(accumulator, q, scratch.k.at[slot].transpose((1, 0)))
@@ -131,13 +135,13 @@ def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, sco
         if not scoring.is_plain:
             s *= scoring.scale
         if scoring.score_mod is not None:
-            keys = (pl.ds(block * BLOCK, BLOCK), PER_COLUMN)
+            keys = (pl.ds(block * size, size), PER_COLUMN)
             indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_ROW), keys)
             s = jnp.maximum(modify(scoring, indices, s), HIDDEN)
 
         def hide() -> Array:
             key = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
-            seen = (key >= along(0, start - block * BLOCK, shape)) & (key < along(0, end - block * BLOCK, shape))
+            seen = (key >= along(0, start - block * size, shape)) & (key < along(0, end - block * size, shape))
             return jnp.where(seen, s, HIDDEN)
 
         masked = lax.cond(layouts.needs_mask(visits, block), hide, lambda: s)
@@ -152,9 +156,9 @@ def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, sco
 
         def advance(step: Array, carry: tuple[Array, Sums]) -> tuple[Array, Sums]:
             p, sums = carry
-            previous = lax.rem(step - 1, STAGES)
+            previous = lax.rem(step - 1, stages)
             plgpu.barrier_wait(scratch.v_arrived.at[previous])
-            plgpu.barrier_wait(scratch.k_arrived.at[lax.rem(step, STAGES)])
+            plgpu.barrier_wait(scratch.k_arrived.at[lax.rem(step, stages)])
             take_turn()
             plgpu.wgmma(out, p, scratch.v.at[previous])
             s = scores(step)
@@ -164,7 +168,7 @@ def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, sco
             return p, sums
 
         p, sums = lax.fori_loop(1, steps, advance, (p, sums))
-        slot = lax.rem(steps - 1, STAGES)
+        slot = lax.rem(steps - 1, stages)
         plgpu.barrier_wait(scratch.v_arrived.at[slot])
         plgpu.wgmma(out, p, scratch.v.at[slot])
         total = out[...]
@@ -176,7 +180,7 @@ def _compute(inputs: Inputs, result: Result, scratch: Scratch, place: Place, sco
     out, scratch.statistics[worker, 0], scratch.statistics[worker, 1] = softmax.finish(sums, out)
     q[...] = out.astype(dtype)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(q, result.out.at[batch, rows, head])
-    plgpu.copy_smem_to_gmem(scratch.statistics.at[worker, 0], result.lse.at[batch, head, rows])
-    plgpu.copy_smem_to_gmem(scratch.statistics.at[worker, 1], result.entropy.at[batch, head, rows])
+    plgpu.copy_smem_to_gmem(q, outputs[0].at[batch, rows, head])
+    for index, target in enumerate(outputs[1:]):
+        plgpu.copy_smem_to_gmem(scratch.statistics.at[worker, index], target.at[batch, head, rows])
     plgpu.wait_smem_to_gmem(0)

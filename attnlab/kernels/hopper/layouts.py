@@ -13,7 +13,6 @@ from attnlab.kernels.blocks import Visits
 ROWS = 64  # what one warpgroup multiplies at a time
 WORKERS = 2  # warpgroups that compute; one more loads
 TILE = WORKERS * ROWS
-STAGES = 2  # blocks in flight
 DIM_MULTIPLE = 64
 
 MATRIX, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
@@ -25,7 +24,8 @@ type Ref = Any  # a reference to global, shared or accumulator memory, or a barr
 def tiled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory laid out for the tensor cores."""
     width = 128 // jnp.dtype(dtype).itemsize
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(128)))
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def along(axis: int, vector: Array, shape: tuple[int, ...]) -> Array:

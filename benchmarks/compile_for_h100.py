@@ -1,0 +1,121 @@
+"""Compiles for an H100 on a machine without one. Needs the cuda extra and JAX_PLATFORMS=cpu.
+
+python benchmarks/compile_for_h100.py                           each kernel's registers and spills
+python benchmarks/compile_for_h100.py --config=configs/gpu.gin  a whole training step's memory
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import itertools
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import h100
+import jax
+import jax.numpy as jnp
+
+import attnlab
+from attnlab import sharding
+from attnlab.cli.config import Config, read_configs
+from attnlab.cli.gin_files import read_flag
+from attnlab.cli.main import positive
+from attnlab.errors import InputError
+from attnlab.kernels.hopper import CANDIDATES
+from attnlab.models.positions import AlibiScores
+from attnlab.reports.tables import Table
+from attnlab.training.experiment import Experiment
+from attnlab.training.plan import Plan
+from attnlab.training.step import Stepper, memory_bytes
+
+HEADS = 16
+SCORE_MODS: dict[str, Any] = {
+    "plain": None,
+    "alibi": AlibiScores(HEADS),
+    "soft-cap": lambda score, *_: 30 * jnp.tanh(score / 30),
+}
+_USAGE = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads.*?Used (\d+) registers", re.DOTALL)
+
+
+def compile_for(function: Callable, *shapes: Any, **jit_options: Any) -> jax.stages.Compiled:
+    return jax.jit(function, **jit_options).lower(*shapes).compile(h100.COMPILER_OPTIONS)  # type: ignore[arg-type]
+
+
+def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
+    """Takes over standard output, where ptxas reports."""
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    rows, where = [], sharding.replicated(h100.mesh())
+    for width, scores in itertools.product(widths, SCORE_MODS):
+        options = {"pattern": attnlab.Causal(), "backend": CANDIDATES[candidate], "score_mod": SCORE_MODS[scores]}
+        attend = functools.partial(attnlab.attend, return_stats=True, **options)
+        x = jax.ShapeDtypeStruct((1, 32768, HEADS, width), jnp.bfloat16, sharding=where)
+        _, pull, _ = jax.eval_shape(functools.partial(jax.vjp, attend, has_aux=True), x, x, x)
+        pull = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where), pull)
+        for name, *call in (("forward", attend, x, x, x), ("backward", lambda pull, g: pull(g), pull, x)):
+            with tempfile.TemporaryFile("w+") as report:
+                os.dup2(report.fileno(), 1)
+                compile_for(*call)
+                report.seek(0)
+                [(stores, loads, registers)] = _USAGE.findall(report.read())
+            rows.append([candidate, width, scores, name, int(registers), int(stores), int(loads)])
+    return rows
+
+
+def kernel_table(candidates: list[str], widths: list[int]) -> Table:
+    # A process for each, since Mosaic compiles, and so reports, a kernel that candidates share only once.
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(max((os.cpu_count() or 1) // 2, 1), context, max_tasks_per_child=1) as pool:
+        rows = [row for each in pool.map(kernel_rows, candidates, itertools.repeat(widths)) for row in each]
+    header = ["candidate", "width", "scores", "pass", "registers at launch", "spill stores, B", "spill loads, B"]
+    return Table("Causal kernels with entropy, for an H100", header, rows)
+
+
+def step_table(experiment: Experiment, devices: int) -> Table:
+    if experiment.training.pass_size % devices:
+        raise InputError(f"A pass's {experiment.training.pass_size} sequences do not divide among {devices} devices.")
+    plan, mesh = Plan.of(experiment), h100.mesh(devices)
+    stepper, everywhere = Stepper(plan.experiment), sharding.replicated(mesh)
+
+    def placed(tree: Any, where: jax.NamedSharding) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
+
+    number = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
+    state = placed(jax.eval_shape(stepper.initial_state, 0), everywhere)
+    batch = placed(plan.batch(0), sharding.by_batch(mesh))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        compiled = compile_for(stepper.step, state, batch, number, number, donate_argnums=0, out_shardings=everywhere)
+    text = compiled.as_text() or ""
+    if not (kernels := text.count('custom_call_target="mosaic_gpu')):
+        raise InputError("The compiled step holds no Pallas kernel. Set Model.backend='pallas' to learn why.")
+    collectives = len(re.findall(r" (?:all-reduce|all-gather|all-to-all|reduce-scatter)(?:-start)?\(", text))
+    row = [devices, plan.parameters, kernels, collectives, memory_bytes(compiled) / 1e9]
+    return Table("A training step", ["H100s", "parameters", "Mosaic kernels", "collectives", "GB on each"], [row])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
+    parser.add_argument("--widths", nargs="+", type=positive, default=[64, 128], metavar="N", help="of a head")
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help="a gin file; later ones win")
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: BATCH_SIZE=8")
+    parser.add_argument("--devices", type=positive, default=1, metavar="N", help="H100s that share the step")
+    options = parser.parse_args()
+    if options.config or options.set:
+        config = Config([*read_configs(options.config), *map(read_flag, options.set)])
+        experiment = config.experiment()
+        config.require_flags_read()
+        print(step_table(experiment, options.devices).text())
+    else:
+        print(kernel_table(options.candidates, options.widths).text())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except InputError as error:
+        sys.exit(f"Error: {error}")
