@@ -69,7 +69,9 @@ def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
 def kernel_table(candidates: list[str], widths: list[int]) -> Table:
     # A process for each, since Mosaic compiles, and so reports, a kernel that candidates share only once.
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(max((os.cpu_count() or 1) // 2, 1), context, max_tasks_per_child=1) as pool:
+    with concurrent.futures.ProcessPoolExecutor(
+        max((os.cpu_count() or 1) // 2, 1), context, max_tasks_per_child=1
+    ) as pool:
         rows = [row for each in pool.map(kernel_rows, candidates, itertools.repeat(widths)) for row in each]
     header = ["candidate", "width", "scores", "pass", "registers at launch", "spill stores, B", "spill loads, B"]
     return Table("Causal kernels with entropy, for an H100", header, rows)

@@ -14,7 +14,8 @@ gpu_device_info {
   shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }"""
-COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0}  # tuning runs programs
+# Tuning runs programs, and a Triton matrix product has no configuration without it.
+COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def mesh(count: int = 1) -> jax.sharding.Mesh:
