@@ -11,9 +11,9 @@ from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
 from attnlab.kernels import top_k, xla
 from attnlab.kernels.softmax import LOG2_E
-from attnlab.kernels.tiling import Indices, Sizes, Tile, Tiling
+from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling
 
-type Visit = Callable[[Float[Array, "rows share tile size"], Float[Array, "rows share tile keys"], Indices], Array]
+type Visit = Callable[[Float[Array, "tiles share tile size"], Float[Array, "tiles share tile keys"], Indices], Array]
 """(each query's vector so far, a block of its weights, where they lie) -> its new vector."""
 
 
@@ -28,7 +28,7 @@ def reduce_weights(
 
 
 def histogram(
-    weights: Float[Array, "rows share tile keys"], bins: Int[Array, "#rows #share #tile keys"], size: int
+    weights: Float[Array, "tiles share tile keys"], bins: Int[Array, "#tiles #share #tile keys"], size: int
 ) -> Array:
     """Each query's weights, summed by bin. Bins outside [0, size) are dropped."""
     if bins.shape[1] == 1:  # the heads share their bins, so that a product is cheaper than a scatter
@@ -42,27 +42,25 @@ def _reduce_part(folding: Folding, lse: Array, visit: Visit, size: int, by_row: 
     problem, keep = folding.problem(), folding.call.keep
     selection = None if keep is None else top_k.Selection(problem, keep)
     tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
-    zeros = jnp.zeros((tiling.sizes.rows, tiling.share, tiling.sizes.tile, size))
+    zeros = jnp.zeros((tiling.sizes.tiles, tiling.share, tiling.sizes.tile, size))
     numbering = tiling
     if by_row and (memory := folding.part.memory):
         rows = jnp.indices(memory.positions.shape)[1]
         part = dataclasses.replace(folding.part, memory=memory._replace(positions=rows))
         numbering = Tiling(Folding(folding.call, part).problem(), tiling.sizes)
 
-    def reduce_tile(inputs: tuple[Tile, Array, Array]) -> Array:
-        tile, lse, chosen = inputs
+    def reduce_bundle(inputs: tuple[Bundle, Array, Array]) -> Array:
+        bundle, lse, chosen = inputs
 
-        def visit_block(block: Array, vectors: Array) -> Array:
-            return visit(
-                vectors, tiling.split_heads(xla.weights(tiling, tile, block, lse)), numbering.indices(tile, block)
-            )
+        def visit_block(step: Array, vectors: Array) -> Array:
+            weights = tiling.split_heads(xla.weights(tiling, bundle, step, lse))
+            return visit(vectors, weights, numbering.indices(bundle, step))
 
         if selection is None:
-            return lax.fori_loop(tile.first, tile.last, visit_block, zeros)
-        scores, where = selection.scores(tile, chosen)
+            return lax.fori_loop(0, bundle.steps, visit_block, zeros)
+        scores, where = selection.scores(bundle, chosen)
         return visit(zeros, tiling.split_heads(jnp.exp2(scores * LOG2_E - lse[..., None])), where)
 
-    inputs = tiling.tiles, tiling.cut_per_query(folding.per_query(lse)), selection and selection.chosen
-    vectors = lax.map(reduce_tile, inputs)
-    vectors = tiling.join(vectors.reshape(*vectors.shape[:2], -1, size), problem.q)
-    return folding.unfold_queries(vectors).swapaxes(1, 2)
+    inputs = tiling.bundles, tiling.bundle_per_query(folding.per_query(lse)), selection and selection.chosen
+    vectors = lax.map(reduce_bundle, inputs)
+    return folding.unfold_queries(tiling.unbundle(vectors.reshape(*vectors.shape[:2], -1, size))).swapaxes(1, 2)

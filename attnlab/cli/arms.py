@@ -79,7 +79,11 @@ def expand(files: list[Statement], flags: list[Statement]) -> tuple[Sweep, list[
     binding_axes = [
         [_grid_binding(key, value, declared["bindings"]) for value in values] for key, values in sweep.bindings.items()
     ]
-    if not 1 <= (count := math.prod(map(len, [*overlay_axes, *binding_axes])) * len(sweep.seeds)) <= MAX_RUNS:
+    if (
+        not 1
+        <= (count := math.prod(map(len, overlay_axes)) * math.prod(map(len, binding_axes)) * len(sweep.seeds))
+        <= MAX_RUNS
+    ):
         raise InputError(f"The sweep has {count:,} runs, and may have from 1 to {MAX_RUNS:,}.")
     at = (
         len(files)

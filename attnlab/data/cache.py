@@ -104,7 +104,7 @@ def _content_hash(stamps: list[_Stamp], root: Path) -> str:
     digests = []
     for stamp in stamps:
         with reading(Path(stamp.path)), open(stamp.path, "rb") as file:
-            digests.append(file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+            digests.append(file_digest(file, xxhash.xxh3_128).hexdigest())
     if settled:
         with suppress(OSError):  # a read-only cache still serves
             root.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,7 @@
 """Cross-entropy over the vocabulary, a chunk of the sequence at a time, so that the full logits never exist."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -53,7 +55,7 @@ def _loss_and_gradients(hidden: Hidden, table: Table, targets: Targets, weights:
     """Takes the gradients while each chunk's logits are at hand, which saves computing them twice."""
     narrow = table.astype(hidden.dtype)
 
-    def visit(d_table: Table, chunk: tuple) -> tuple[Table, tuple[Array, Array]]:
+    def visit(d_table: Table, chunk: tuple) -> tuple[Table, Any]:
         h, target, weight = chunk
         scores = logits(h, narrow)
         losses, lse = _cross_entropy(scores, target)

@@ -1,7 +1,7 @@
 """A problem cut into tiles for the XLA kernels.
 
-A row is one key/value head of one sequence, with the `share` query heads that read it. A step of a kernel takes one
-tile of queries and one block of keys from each of a bundle of rows: enough work to keep every core busy.
+A tile is a run of queries from the `share` heads that read one key/value head of one sequence, its lane. Kernels take
+a bundle of tiles at once, enough to keep every core busy, and in each step every tile reads its own next key block.
 """
 
 import dataclasses
@@ -18,36 +18,36 @@ from attnlab.kernels.softmax import HIDDEN
 
 
 class Sizes(NamedTuple):
-    rows: int
-    tile: int
-    block: int
+    tiles: int  # in a bundle
+    tile: int  # queries
+    block: int  # keys
 
     @classmethod
-    def choose(cls, problem: Problem) -> "Sizes":
+    def choose(cls, problem: Problem, block: int | None = None) -> "Sizes":
         (batch, queries, heads, _), (_, keys, kv_heads, _) = problem.q.shape, problem.k.shape
-        scores_a_step, longest_side = (2**19, 256) if jax.default_backend() == "cpu" else (2**24, 1024)
-        # Half the longest span: larger blocks would be mostly masked.
-        side = min(max(2 ** math.ceil(math.log2(min(problem.reach or keys, keys))) // 2, 64), longest_side)
-        tile, block = min(side, queries), min(side, keys)
-        wanted = scores_a_step / (heads // kv_heads * tile * block)
-        divisors = [n for n in range(1, batch * kv_heads + 1) if batch * kv_heads % n == 0]
-        return cls(min(divisors, key=lambda n: abs(math.log(n / wanted))), tile, block)
+        # A larger block multiplies faster, but more of it is masked at the ends of a span.
+        span = min(problem.reach or keys, keys)
+        side = 32 if span <= 32 else 64 if span <= 128 else 128 if span <= 1024 else 256 if span <= 2048 else 512
+        tile, block = _even_piece(queries, side), _even_piece(keys, block or side)
+        scores_a_step = (2**20 if side == 512 else 2**19) if jax.default_backend() == "cpu" else 2**24
+        wanted = max(scores_a_step // (heads // kv_heads * tile * block), 1)
+        return cls(_even_piece(batch * kv_heads * math.ceil(queries / tile), wanted, multiple=1), tile, block)
 
 
-class Tile(NamedTuple):
-    """One tile of queries. As `Tiling.tiles`, each field has a leading axis over all tiles."""
+class Bundle(NamedTuple):
+    """As `Tiling.bundles`, each field has a leading axis over all bundles."""
 
-    q: Float[Array, "rows share*tile dim"]
-    start: Int[Array, "rows tile"]
-    end: Int[Array, "rows tile"]
-    positions: Int[Array, "rows tile"]
-    bundle: Int[Array, ""]
-    first: Int[Array, ""]  # it visits the blocks [first, last), numbered through all bundles
-    last: Int[Array, ""]
+    q: Float[Array, "tiles share*tile dim"]
+    start: Int[Array, "tiles tile"]
+    end: Int[Array, "tiles tile"]
+    positions: Int[Array, "tiles tile"]
+    lane: Int[Array, "tiles"]
+    first_block: Int[Array, "tiles"]
+    steps: Int[Array, ""]  # the most that any of its tiles needs
 
 
 class Indices(NamedTuple):
-    """Where each score of a step lies, as the caller counts. Each broadcasts to [rows, share, tile, block]."""
+    """Where each score of a step lies, as the caller counts. Each broadcasts to [tiles, share, tile, block]."""
 
     batch: Array
     head: Array
@@ -61,76 +61,87 @@ class Tiling:
     sizes: Sizes
 
     def __post_init__(self) -> None:
-        problem, (rows, tile, block) = self.problem, self.sizes
-        self.batch, queries, self.heads, _ = problem.q.shape
-        _, keys, self.kv_heads, _ = problem.k.shape
-        self.share = self.heads // self.kv_heads
-        self.bundles, self.tile_count, self.block_count = (
-            self.batch * self.kv_heads // rows,
-            -(-queries // tile),
-            -(-keys // block),
-        )
+        problem, (tiles, tile, block) = self.problem, self.sizes
+        self.batch, _, self.kv_heads, _ = problem.k.shape
+        self.lanes, self.share = self.batch * self.kv_heads, problem.q.shape[2] // self.kv_heads
         self.k, self.v = (self.cut(x, block) for x in (problem.k, problem.v))
         self.key_positions = self._cut_indices(problem.key_positions, block)
-        start, end, positions = (
-            self._cut_indices(x, tile) for x in (problem.start, problem.end, problem.query_positions)
-        )
-        visits = key_blocks(start.reshape(-1), end.reshape(-1), rows * tile, block)
-        bundle = jnp.arange(len(start)) // self.tile_count
-        first, last = (bundle * self.block_count + x for x in (visits.first, visits.last))
-        self.tiles = Tile(self.cut(problem.q, tile), start, end, positions, bundle, first, last)
+        spans = (problem.start, problem.end, problem.query_positions)
+        start, end, positions = (self._in_bundles(self._cut_indices(x, tile)) for x in spans)
+        first, last = (x[..., 0] for x in key_blocks(start, end, tile, block)[:2])
+        lane = jnp.arange(first.size).reshape(-1, tiles) % self.lanes
+        self.bundles = Bundle(self.bundle(problem.q), start, end, positions, lane, first, (last - first).max(axis=1))
 
-    def cut(self, x: Float[Array, "batch length heads dim"], size: int) -> Float[Array, "pieces rows share*size dim"]:
+    def cut(self, x: Float[Array, "batch length heads dim"], size: int) -> Float[Array, "pieces*lanes share*size dim"]:
         x = pad_to_multiples(x, 1, size)
         batch, length, heads, dim = x.shape
-        x = x.reshape(batch, length // size, size, self.kv_heads, -1, dim).transpose(0, 3, 1, 4, 2, 5)
-        x = x.reshape(self.bundles, self.sizes.rows, length // size, -1, dim).swapaxes(1, 2)
-        return x.reshape(-1, self.sizes.rows, heads // self.kv_heads * size, dim)
+        x = x.reshape(batch, length // size, size, self.kv_heads, -1, dim).transpose(1, 0, 3, 4, 2, 5)
+        return x.reshape(-1, heads // self.kv_heads * size, dim)
 
-    def join(
-        self, x: Float[Array, "pieces rows share*size dim"], like: Array
-    ) -> Float[Array, "batch length heads dim"]:
-        """Undoes `cut`."""
-        heads, dim, pieces = like.shape[2], x.shape[-1], len(x) // self.bundles
-        x = x.reshape(self.bundles, pieces, self.sizes.rows, -1, dim).swapaxes(1, 2)
-        x = x.reshape(self.batch, self.kv_heads, pieces, heads // self.kv_heads, -1, dim).transpose(0, 2, 4, 1, 3, 5)
-        return x.reshape(self.batch, -1, heads, dim)[:, : like.shape[1]]
+    def join(self, x: Float[Array, "pieces*lanes share*size dim"], like: Array) -> Array:
+        """Undoes `cut`, to the batch, length and heads of `like`."""
+        (batch, length, heads), dim = like.shape[:3], x.shape[-1]
+        size = x.shape[1] * self.kv_heads // heads
+        x = x[: math.ceil(length / size) * self.lanes].reshape(-1, batch, heads, size, dim)
+        return x.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, dim)[:, :length]
 
-    def cut_per_query(self, x: Float[Array, "batch heads queries"]) -> Float[Array, "tiles rows share*tile"]:
-        return self.cut(x.mT[..., None], self.sizes.tile)[..., 0]
+    def bundle(self, x: Float[Array, "batch queries heads dim"]) -> Float[Array, "bundles tiles share*tile dim"]:
+        return self._in_bundles(self.cut(x, self.sizes.tile))
 
-    def join_result(self, out: Float[Array, "tiles rows share*tile dim"], *per_query: Array) -> Result:
-        return Result(
-            self.join(out, self.problem.q), *(self.join(x[..., None], self.problem.q)[..., 0].mT for x in per_query)
-        )
+    def bundle_per_query(self, x: Float[Array, "batch heads queries"]) -> Float[Array, "bundles tiles share*tile"]:
+        return self.bundle(x.mT[..., None])[..., 0]
 
-    def _cut_indices(self, x: Int[Array, "batch groups length"], size: int) -> Int[Array, "pieces rows size"]:
+    def unbundle(self, x: Float[Array, "bundles tiles share*tile dim"]) -> Float[Array, "batch queries heads dim"]:
+        return self.join(x.reshape(-1, *x.shape[2:]), self.problem.q)
+
+    def unbundle_result(self, out: Float[Array, "bundles tiles share*tile dim"], *per_query: Array) -> Result:
+        return Result(self.unbundle(out), *(self.unbundle(x[..., None])[..., 0].mT for x in per_query))
+
+    def _in_bundles(self, x: Array) -> Array:
+        return pad_to_multiples(x, self.sizes.tiles).reshape(-1, self.sizes.tiles, *x.shape[1:])
+
+    def _cut_indices(self, x: Int[Array, "batch groups length"], size: int) -> Int[Array, "pieces*lanes size"]:
         return self.cut(jnp.repeat(x, self.kv_heads // x.shape[1], axis=1).mT[..., None], size)[..., 0]
 
-    def indices(self, tile: Tile, block: Int[Array, ""]) -> Indices:
-        row = (tile.bundle * self.sizes.rows + jnp.arange(self.sizes.rows))[:, None, None, None]
-        head = (row % self.kv_heads * self.share + jnp.arange(self.share)[:, None, None]) % self.problem.scoring.heads
-        key = self.key_positions[block][:, None, None, :]
-        return Indices(row // self.kv_heads, head, tile.positions[:, None, :, None], key)
+    def blocks(self, bundle: Bundle, step: Array | int) -> Int[Array, "tiles"]:
+        """Indexes `k`, `v` and `key_positions`. A tile that has run out of blocks reads its last, all masked."""
+        return jnp.minimum(bundle.first_block + step, len(self.k) // self.lanes - 1) * self.lanes + bundle.lane
 
-    def split_heads(self, x: Float[Array, "rows share*tile block"]) -> Float[Array, "rows share tile block"]:
-        return x.reshape(self.sizes.rows, self.share, self.sizes.tile, -1)
+    def first_key(self, bundle: Bundle, step: Array | int) -> Int[Array, "tiles 1 1"]:
+        return (bundle.first_block + step)[:, None, None] * self.sizes.block
 
-    def mask(self, tile: Tile, block: Int[Array, ""]) -> Bool[Array, "rows share*tile block"]:
-        key = block % self.block_count * self.sizes.block + jnp.arange(self.sizes.block)
-        start, end = (jnp.tile(x, (1, self.share))[..., None] for x in (tile.start, tile.end))
+    def indices(self, bundle: Bundle, step: Array | int) -> Indices:
+        batch, kv_head = jnp.divmod(bundle.lane[:, None, None, None], self.kv_heads)
+        head = (kv_head * self.share + jnp.arange(self.share)[:, None, None]) % self.problem.scoring.heads
+        key = self.key_positions[self.blocks(bundle, step)]
+        return Indices(batch, head, bundle.positions[:, None, :, None], key[:, None, None, :])
+
+    def split_heads(self, x: Float[Array, "tiles share*tile block"]) -> Float[Array, "tiles share tile block"]:
+        return x.reshape(self.sizes.tiles, self.share, self.sizes.tile, -1)
+
+    def mask(self, bundle: Bundle, step: Array) -> Bool[Array, "tiles share*tile block"]:
+        key, first = jnp.arange(self.sizes.block), self.first_key(bundle, step)
+        start, end = (jnp.tile(x, (1, self.share))[..., None] - first for x in (bundle.start, bundle.end))
         return (key >= start) & (key < end)
 
-    def scores(self, tile: Tile, block: Int[Array, ""]) -> tuple[Float[Array, "rows share*tile block"], float]:
+    def dot_products(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
+        return product("tqd,tkd->tqk", bundle.q, self.k[self.blocks(bundle, step)])
+
+    def scores(self, bundle: Bundle, step: Array) -> tuple[Float[Array, "tiles share*tile block"], float]:
         """A step's masked scores, and the positive factor that is still to be applied to them."""
-        scoring, scores = self.problem.scoring, product("rqd,rkd->rqk", tile.q, self.k[block])
+        scoring, scores = self.problem.scoring, self.dot_products(bundle, step)
         if not scoring.is_plain:
-            modified = scoring.modify(self.split_heads(scores) * scoring.scale, *self.indices(tile, block))
+            modified = scoring.modify(self.split_heads(scores) * scoring.scale, *self.indices(bundle, step))
             scores = jnp.maximum(modified, HIDDEN).reshape(scores.shape)
-        return jnp.where(self.mask(tile, block), scores, HIDDEN), scoring.scale if scoring.is_plain else 1.0
+        return jnp.where(self.mask(bundle, step), scores, HIDDEN), scoring.scale if scoring.is_plain else 1.0
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
     """A matrix product summed in float32. Float32 inputs keep their precision on accelerators too."""
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _even_piece(total: int, most: int, multiple: int = 16) -> int:
+    """The size of the fewest equal pieces that cover `total`, so that little of the last is padding."""
+    return min(math.ceil(total / math.ceil(total / most) / multiple) * multiple, total)

@@ -1,5 +1,7 @@
 """Attention to each query's best keys within its span, in memory that grows as length times k."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,9 +10,11 @@ from jaxtyping import Array, Float, Int
 from attnlab.kernels import softmax
 from attnlab.kernels.problem import Problem, Result
 from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
-from attnlab.kernels.tiling import Indices, Sizes, Tile, Tiling, product
+from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling, product
 
-_BLOCK = 1024  # selecting costs least per key when a block is much longer than k
+_BLOCK = 2048  # selecting costs least per key when a block is much longer than k
+
+type Chosen = Int[Array, "tiles share*tile keep"]  # best first; -1 where a query sees fewer keys
 
 
 class Selection:
@@ -18,19 +22,19 @@ class Selection:
 
     def __init__(self, problem: Problem, keep: int) -> None:
         keys = problem.k.shape[1]
-        self.tiling = Tiling(problem, Sizes.choose(problem)._replace(block=min(_BLOCK, keys)))
+        self.tiling = Tiling(problem, Sizes.choose(problem, _BLOCK))
         frozen = Tiling(lax.stop_gradient(problem), self.tiling.sizes)
-        self.chosen = lax.map(lambda tile: _select(frozen, tile, min(keep, keys)), frozen.tiles)
-        # Each row's keys in one piece, so that a query can gather from any block.
+        self.chosen = lax.map(lambda bundle: _select(frozen, bundle, min(keep, keys)), frozen.bundles)
+        # Each lane's keys in one piece, so that a query can gather from any block.
         self.k, self.v = (self.tiling.cut(x, keys) for x in (problem.k, problem.v))
 
-    def gather(self, x: Array, tile: Tile, chosen: Int[Array, "rows share*tile keep"]) -> Array:
-        return x[tile.bundle, jnp.arange(len(chosen))[:, None, None], jnp.maximum(chosen, 0)]
+    def gather(self, x: Array, bundle: Bundle, chosen: Chosen) -> Float[Array, "tiles share*tile keep dim"]:
+        return x[bundle.lane[:, None, None], jnp.maximum(chosen, 0)]
 
-    def scores(self, tile: Tile, chosen: Array) -> tuple[Float[Array, "rows share*tile keep"], Indices]:
+    def scores(self, bundle: Bundle, chosen: Chosen) -> tuple[Float[Array, "tiles share*tile keep"], Indices]:
         tiling, scoring, found = self.tiling, self.tiling.problem.scoring, chosen >= 0
-        scores = product("rqd,rqkd->rqk", tile.q, self.gather(self.k, tile, chosen)) * scoring.scale
-        where = tiling.indices(tile, tile.first)._replace(key=tiling.split_heads(jnp.maximum(chosen, 0)))
+        scores = product("tqd,tqkd->tqk", bundle.q, self.gather(self.k, bundle, chosen)) * scoring.scale
+        where = tiling.indices(bundle, 0)._replace(key=tiling.split_heads(jnp.maximum(chosen, 0)))
         scores = scoring.modify(tiling.split_heads(jnp.where(found, scores, 0.0)), *where)
         return jnp.where(found, scores.reshape(chosen.shape), HIDDEN), where
 
@@ -40,25 +44,41 @@ def attend(problem: Problem, keep: int) -> Result:
     selection, dtype = Selection(problem, keep), problem.v.dtype
 
     @jax.checkpoint
-    def attend_tile(inputs: tuple[Tile, Array]) -> tuple[Array, Array, Array]:
+    def attend_bundle(inputs: tuple[Bundle, Chosen]) -> tuple[Array, Array, Array]:
         scores, _ = selection.scores(*inputs)
         p, _, sums = softmax.step(Sums.empty(jnp.zeros(scores.shape[:2])), scores, LOG2_E, entropy=True)
-        out = product("rqk,rqkd->rqd", p.astype(dtype), selection.gather(selection.v, *inputs))
+        out = product("tqk,tqkd->tqd", p.astype(dtype), selection.gather(selection.v, *inputs))
         out, lse, bits = softmax.finish(sums, out)
         return out.astype(dtype), lax.stop_gradient(lse), lax.stop_gradient(bits)
 
-    return selection.tiling.join_result(*lax.map(attend_tile, (selection.tiling.tiles, selection.chosen)))
+    return selection.tiling.unbundle_result(*lax.map(attend_bundle, (selection.tiling.bundles, selection.chosen)))
 
 
-def _select(tiling: Tiling, tile: Tile, keep: int) -> Int[Array, "rows share*tile keep"]:
-    """The best keys, best first; -1 where a query sees fewer than `keep`."""
+def _select(tiling: Tiling, bundle: Bundle, keep: int) -> Chosen:
+    def visit(step: Array, best: tuple[Array, Chosen]) -> tuple[Array, Chosen]:
+        scores, keys = _shortlist(tiling.scores(bundle, step)[0], keep)
+        scores, keys = (
+            jnp.concatenate(x, -1) for x in zip(best, (scores, keys + tiling.first_key(bundle, step)), strict=True)
+        )
+        top, place = _top(scores, keep)
+        return top, jnp.take_along_axis(keys, place, axis=-1, mode="promise_in_bounds")
 
-    def visit(block: Int[Array, ""], best: tuple[Float[Array, "rows queries keep"], Array]) -> tuple[Array, Array]:
-        scores, _ = tiling.scores(tile, block)
-        scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks -0.0 under 0.0
-        top, place = lax.top_k(jnp.concatenate([best[0], scores], axis=-1), keep)  # stable: earlier keys win ties
-        kept = jnp.take_along_axis(best[1], place, axis=-1, mode="clip")
-        return top, jnp.where(place < keep, kept, block % tiling.block_count * tiling.sizes.block + place - keep)
+    shape = (*bundle.q.shape[:2], keep)
+    return lax.fori_loop(0, bundle.steps, visit, (jnp.full(shape, HIDDEN, jnp.float32), jnp.full(shape, -1)))[1]
 
-    shape = (*tile.q.shape[:2], keep)
-    return lax.fori_loop(tile.first, tile.last, visit, (jnp.full(shape, HIDDEN, jnp.float32), jnp.full(shape, -1)))[1]
+
+def _shortlist(scores: Float[Array, "*queries keys"], keep: int) -> tuple[Array, Array]:
+    """Scores among which the best lie, in order, and their indices: the `keep` groups with the highest maxima."""
+    *queries, keys = scores.shape
+    group = math.gcd(keys, 16)
+    if keys < 4 * keep * group:
+        return scores, jnp.broadcast_to(jnp.arange(keys), scores.shape)
+    groups = scores.reshape(*queries, -1, group)
+    best = jnp.sort(_top(groups.max(axis=-1), keep)[1], axis=-1)[..., None]
+    shortlist = jnp.take_along_axis(groups, best, axis=-2, mode="promise_in_bounds")
+    return shortlist.reshape(*queries, -1), (best * group + jnp.arange(group)).reshape(*queries, -1)
+
+
+def _top(scores: Array, keep: int) -> tuple[Array, Array]:
+    """Stable, so that earlier keys win ties. Left alone, it would rank -0.0 under 0.0."""
+    return lax.top_k(jnp.where(scores == 0, 0.0, scores), keep)

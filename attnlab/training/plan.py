@@ -95,7 +95,7 @@ def trace_model(config: Model, length: int) -> tuple[int, list[str]]:
         )
 
     jax.eval_shape(read, weights, batch)
-    return count_parameters(model), sorted(chosen)
+    return count_parameters(model), sorted(map(str, chosen))
 
 
 def _brief(described: Any) -> str:

@@ -80,7 +80,7 @@ def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
 
 def _load(inputs: Inputs, scratch: Scratch, place: Place) -> None:
     plgpu.set_max_registers(40, action="decrease")
-    stages, size, _ = scratch.k.shape
+    stages, size = scratch.k.shape[:2]
     first, steps = place.visits.first, place.visits.last - place.visits.first
 
     @pl.loop(0, steps)
@@ -104,7 +104,7 @@ def _compute(
     inputs: Inputs, outputs: tuple[Ref, ...], scratch: Scratch, place: Place, scoring: Scoring, entropy: bool
 ) -> None:
     plgpu.set_max_registers(232, action="increase")
-    stages, size, _ = scratch.k.shape
+    stages, size = scratch.k.shape[:2]
     batch, head, group, tile, worker, visits = place
     steps, shape, dtype = visits.last - visits.first, (ROWS, size), inputs.q.dtype
     rows, q = pl.ds(tile * TILE + worker * ROWS, ROWS), scratch.q.at[worker]
