@@ -1,10 +1,12 @@
 """The one suite that every backend passes. Pallas runs on a Hopper GPU if there is one, else in the interpreter."""
 
+import jax
 import numpy as np
 import pytest
 from backends import BACKENDS, PALLAS, REFERENCE, SCORE_MODS, XLA, random_packing
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
+from attnlab.kernels.hopper import CANDIDATES
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=str)
 each_kernel_once = pytest.mark.parametrize("backend", [REFERENCE, XLA, PALLAS], ids=str)
@@ -188,3 +190,22 @@ def test_a_score_mod_may_hide_whole_rows_and_be_undefined_outside_the_pattern(ba
 @pytest.mark.parametrize("scale", [0.0, -0.3, 0.7])
 def test_scale(backend, scale):
     backend.check(backend.inputs(queries=20, heads=1), Causal(), scale=scale)
+
+
+@pytest.mark.parametrize("name", [name for name in CANDIDATES if name != "default"])
+def test_candidate_kernels(name, monkeypatch):
+    monkeypatch.setitem(CANDIDATES, "default", CANDIDATES[name])
+    jax.clear_caches()
+    ids = np.repeat([[1, 2, 0]], [30, 490, 10], axis=1)
+    dim = 128 if name == "lean" else 64  # they share out dq differently
+    PALLAS.check(PALLAS.inputs(queries=530, heads=1, dim=dim), Window(400), segment_ids=ids)
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("levels", [3, 10_000])
+def test_top_k_shortlists_lose_no_key(levels):
+    """Long enough for keys to be shortlisted by group. Few levels give many ties."""
+    scores = np.random.default_rng(levels).integers(levels, size=2200) / levels
+    result = XLA.run(*with_scores(scores, 3, np.arange(2200.0)[:, None] / 2200), TopK(6), scale=1)
+    best = np.argsort(-scores, kind="stable")[:6]
+    assert result["out"][0, -1, 0, 0] == pytest.approx(np.average(best / 2200, weights=np.exp(scores[best])), abs=1e-5)

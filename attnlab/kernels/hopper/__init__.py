@@ -21,7 +21,7 @@ class Hopper:
 # The benchmark compares these. One takes the default's place only once it has been timed and checked on a GPU.
 CANDIDATES = {
     "default": Hopper(Tuning()),
-    "mask-first": Hopper(Tuning(mask_first=True)),
-    "three-stages": Hopper(Tuning(forward_stages=3, backward_stages=3, mask_first=True)),
-    "short-blocks": Hopper(Tuning(key_block=64, forward_stages=4, mask_first=True)),
+    "lean": Hopper(Tuning(lean=True)),
+    "three-stages": Hopper(Tuning(forward_stages=3, lean=True)),
+    "short-blocks": Hopper(Tuning(key_block=64, forward_stages=4, lean=True)),
 }

@@ -21,9 +21,10 @@ from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TI
 from attnlab.kernels.hopper.tuning import Tuning
 from attnlab.kernels.problem import Gradients, Problem, Upstream, crop_like
 from attnlab.kernels.scoring import Scoring
-from attnlab.kernels.softmax import LOG2_E
+from attnlab.kernels.softmax import HIDDEN, LOG2_E
 
 BLOCK = 64  # queries a step
+STAGES = 2  # blocks in flight; a third does not fit in shared memory
 DS_SLOTS = 4  # dq runs a step behind, and one warpgroup may be a step ahead of the other
 
 
@@ -42,7 +43,6 @@ class Scratch(NamedTuple):
 
 
 def backward(problem: Problem, upstream: Upstream, tuning: Tuning) -> Gradients:
-    stages = tuning.backward_stages
     padded = problem.padded(BLOCK, TILE, layouts.DIM_MULTIPLE)
     (batch, keys, kv_heads, dim), dtype = padded.k.shape, padded.k.dtype
     visits = query_blocks(padded.start, padded.end, keys, TILE, BLOCK)
@@ -55,18 +55,18 @@ def backward(problem: Problem, upstream: Upstream, tuning: Tuning) -> Gradients:
         compute = functools.partial(_compute, inputs, (dq_sum, dk, dv), scratch, place, problem.scoring, tuning)
         pl.when(place.worker < WORKERS)(compute)
 
-    tile, blocks = layouts.tiled_smem((TILE, dim), dtype), layouts.tiled_smem((stages, BLOCK, dim), dtype)
+    tile, blocks = layouts.tiled_smem((1, TILE, dim), dtype), layouts.tiled_smem((STAGES, BLOCK, dim), dtype)
     scratch = Scratch(
         k=tile,
         v=tile,
         q=blocks,
         d_out=blocks,
-        statistics=plgpu.SMEM((stages, 2, BLOCK), jnp.float32),
+        statistics=plgpu.SMEM((STAGES, 2, BLOCK), jnp.float32),
         ds=layouts.tiled_smem((DS_SLOTS, TILE, BLOCK), dtype),
         dq=layouts.tiled_smem((WORKERS, BLOCK, ROWS), jnp.float32),
         keys_arrived=plgpu.Barrier(num_arrivals=2),
-        queries_arrived=plgpu.Barrier(num_arrivals=4, num_barriers=stages),
-        queries_free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages),
+        queries_arrived=plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),
+        queries_free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
         ds_written=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=DS_SLOTS),
     )
     dk, dv = plgpu.kernel(
@@ -93,25 +93,25 @@ def _block_and_head(inputs: Inputs, place: Place, step: Array) -> tuple[Array, A
 
 def _load(inputs: Inputs, upstream: Ref, scratch: Scratch, place: Place) -> None:
     plgpu.set_max_registers(24, action="decrease")
-    batch, steps, stages = place.batch, _steps(inputs, place), scratch.q.shape[0]
+    batch, steps = place.batch, _steps(inputs, place)
     for source, buffer in ((inputs.k, scratch.k), (inputs.v, scratch.v)):
         plgpu.copy_gmem_to_smem(
-            source.at[batch, pl.ds(place.tile * TILE, TILE), place.head], buffer, scratch.keys_arrived
+            source.at[batch, pl.ds(place.tile * TILE, TILE), place.head], buffer.at[0], scratch.keys_arrived
         )
 
     @pl.loop(0, steps)
     def _(step: Array) -> None:
-        slot, (block, head) = lax.rem(step, stages), _block_and_head(inputs, place, step)
+        slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
         rows, arrived = pl.ds(block * BLOCK, BLOCK), scratch.queries_arrived.at[slot]
-        pl.when(step >= stages)(lambda: plgpu.barrier_wait(scratch.queries_free.at[slot]))
+        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(scratch.queries_free.at[slot]))
         plgpu.copy_gmem_to_smem(inputs.q.at[batch, rows, head], scratch.q.at[slot], arrived)
         plgpu.copy_gmem_to_smem(upstream.d_out.at[batch, rows, head], scratch.d_out.at[slot], arrived)
         plgpu.copy_gmem_to_smem(upstream.lse.at[batch, head, rows], scratch.statistics.at[slot, 0], arrived)
         plgpu.copy_gmem_to_smem(upstream.delta.at[batch, head, rows], scratch.statistics.at[slot, 1], arrived)
 
-    @pl.loop(jnp.maximum(steps - stages, 0), steps)
+    @pl.loop(jnp.maximum(steps - STAGES, 0), steps)
     def _(step: Array) -> None:
-        plgpu.barrier_wait(scratch.queries_free.at[lax.rem(step, stages)])
+        plgpu.barrier_wait(scratch.queries_free.at[lax.rem(step, STAGES)])
 
 
 def _compute(
@@ -120,43 +120,80 @@ def _compute(
     plgpu.set_max_registers(240, action="increase")
     batch, kv_head, group, tile, worker, visits = place
     (dq_sum, dk_out, dv_out), dim, dtype = outputs, inputs.q.shape[-1], inputs.q.dtype
-    steps, stages, shape = _steps(inputs, place), scratch.q.shape[0], (ROWS, BLOCK)
+    steps, shape = _steps(inputs, place), (ROWS, BLOCK)
     own, first_key = pl.ds(worker * ROWS, ROWS), tile * TILE + worker * ROWS
     split_dq = dim == WORKERS * ROWS  # the warpgroups take half of dq's columns each; else they alternate
+    lean = tuning.lean or scoring.score_mod is not None
+    accumulators = [plgpu.ACC(shape, jnp.float32)] * (2 if scoring.score_mod is None else 1)
     plgpu.barrier_wait(scratch.keys_arrived)
 
-    def score_gradients(step: Array, s_accumulator: Ref, dp_accumulator: Ref) -> tuple[Array, Array]:
-        slot, (block, head) = lax.rem(step, stages), _block_and_head(inputs, place, step)
+    def held(buffer: Ref, step: Array) -> Ref:
+        """The tile of k or v. The compiler would work out all their addresses before the loop, and spill them.
+
+        An index of 0 that seems to follow the step has it work them out when they are needed.
+        """
+        return buffer.at[lax.shift_right_logical(step, 30) if lean else 0]
+
+    def start_product(accumulator: Ref, keys: Ref, queries: Ref, step: Array) -> None:
+        plgpu.wgmma(accumulator, held(keys, step).at[own], queries.at[lax.rem(step, STAGES)].transpose((1, 0)))
+
+    def weigh(step: Array, s_accumulator: Ref, later_products: int) -> tuple[Array, Array]:
+        """The weights, and the same times the slope of score_mod."""
+        slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
         rows = pl.ds(block * BLOCK, BLOCK)
-        plgpu.wgmma(s_accumulator, scratch.k.at[own], scratch.q.at[slot].transpose((1, 0)))
-        plgpu.wgmma(dp_accumulator, scratch.v.at[own], scratch.d_out.at[slot].transpose((1, 0)))
-        lse = plgpu.load(scratch.statistics.at[slot, 0], layout=PER_COLUMN)
-        s, scale = plgpu.wgmma_accumulator_load(s_accumulator, wait_n=1), scoring.scale
-        if scoring.score_mod is not None:
-            keys = (pl.ds(first_key, ROWS), PER_ROW)
-            indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_COLUMN), keys)
-            ones = plgpu.layout_cast(jnp.ones_like(s), MATRIX)
-            (s, slope), scale = jax.jvp(functools.partial(modify, scoring, indices), (s * scale,), (ones,)), 1.0
-        weights = jnp.exp2(s * (scale * LOG2_E) - along(1, lse, shape))
 
-        def hide() -> Array:
-            key = first_key + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=MATRIX)
-            start, end = (layouts.load_vector(x.at[batch, group, rows], PER_COLUMN) for x in (inputs.start, inputs.end))
-            return jnp.where((key >= along(1, start, shape)) & (key < along(1, end, shape)), weights, 0.0)
+        def masked(x: Array, filler: float) -> Array:
+            def hide() -> Array:
+                key = first_key + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=MATRIX)
+                spans = (
+                    layouts.load_vector(ref.at[batch, group, rows], PER_COLUMN) for ref in (inputs.start, inputs.end)
+                )
+                start, end = (along(1, bound, shape) for bound in spans)
+                return jnp.where((key >= start) & (key < end), x, filler)
 
-        p = lax.cond(layouts.needs_mask(visits, block), hide, lambda: weights)
-        delta = plgpu.load(scratch.statistics.at[slot, 1], layout=PER_COLUMN)
-        rounded, ds = p.astype(dtype), p * (dp_accumulator[...] - along(1, delta, shape))
-        if scoring.score_mod is not None:
-            ds = jnp.where(p > 0, ds * slope, 0.0)  # a hidden score's slope may be NaN
-        return rounded, ds.astype(dtype)
+            return lax.cond(layouts.needs_mask(visits, block), hide, lambda: x)
+
+        def lse() -> Array:
+            return plgpu.load(scratch.statistics.at[slot, 0], layout=PER_COLUMN)
+
+        if scoring.score_mod is None:
+            offset, s = lse(), plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products)
+            p = masked(jnp.exp2(s * (scoring.scale * LOG2_E) - along(1, offset, shape)), 0.0)
+            return p, p
+        # The mask comes first, as there are too few registers for the spans beside both scores and slopes.
+        s = masked(plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products) * scoring.scale, HIDDEN)
+        keys = (pl.ds(first_key, ROWS), PER_ROW)
+        indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_COLUMN), keys)
+        ones = plgpu.layout_cast(jnp.ones_like(s), MATRIX)
+        modified, slope = jax.jvp(functools.partial(modify, scoring, indices), (s,), (ones,))
+        p = jnp.where(s > HIDDEN, jnp.exp2(modified * LOG2_E - along(1, lse(), shape)), 0.0)
+        # A hidden score's slope may be NaN. For a constant slope, as ALiBi has, this test compiles to nothing.
+        return p, jnp.where((jnp.abs(slope) < jnp.inf) | (p > 0), p * slope, 0.0)
+
+    def score_gradients(step: Array, s_accumulator: Ref, dp_accumulator: Ref | None = None) -> tuple[Array, Array]:
+        """Given an accumulator for dp, the tensor cores fill it during the softmax."""
+        slot = lax.rem(step, STAGES)
+        start_product(s_accumulator, scratch.k, scratch.q, step)
+        if dp_accumulator is not None:
+            start_product(dp_accumulator, scratch.v, scratch.d_out, step)
+        p, sloped = weigh(step, s_accumulator, later_products=int(dp_accumulator is not None))
+
+        def finish(accumulator: Ref) -> tuple[Array, Array]:
+            if dp_accumulator is None:
+                start_product(accumulator, scratch.v, scratch.d_out, step)
+            delta = plgpu.load(scratch.statistics.at[slot, 1], layout=PER_COLUMN)
+            return p.astype(dtype), (sloped * (accumulator[...] - along(1, delta, shape))).astype(dtype)
+
+        return (
+            pl.run_scoped(finish, plgpu.ACC(shape, jnp.float32)) if dp_accumulator is None else finish(dp_accumulator)
+        )
 
     def send_dq(step: Array) -> None:
         block, head = _block_and_head(inputs, place, step)
 
         def multiply(accumulator: Ref) -> Array:
             ds = scratch.ds.at[lax.rem(step, DS_SLOTS)].transpose((1, 0))
-            plgpu.wgmma(accumulator, ds, scratch.k.at[:, own] if split_dq else scratch.k)
+            plgpu.wgmma(accumulator, ds, held(scratch.k, step).at[:, own if split_dq else slice(None)])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             return accumulator[...]
 
@@ -170,11 +207,10 @@ def _compute(
         pl.when(split_dq or lax.rem(step, WORKERS) == worker)(lambda: send_dq(step))
 
     def accumulate(dk: Ref, dv: Ref) -> tuple[Array, Array]:
-        @pl.loop(0, steps)
-        def _(step: Array) -> None:
-            slot = lax.rem(step, stages)
+        def visit(step: Array) -> None:
+            slot = lax.rem(step, STAGES)
             plgpu.barrier_wait(scratch.queries_arrived.at[slot])
-            p, ds = pl.run_scoped(functools.partial(score_gradients, step), *[plgpu.ACC(shape, jnp.float32)] * 2)
+            p, ds = pl.run_scoped(functools.partial(score_gradients, step), *accumulators)
             plgpu.wgmma(dv, p, scratch.d_out.at[slot])
             plgpu.wgmma(dk, ds, scratch.q.at[slot])
             scratch.ds[lax.rem(step, DS_SLOTS), own] = ds
@@ -182,15 +218,20 @@ def _compute(
             plgpu.barrier_arrive(scratch.ds_written.at[lax.rem(step, DS_SLOTS)])
             plgpu.wgmma_wait(0)
             plgpu.barrier_arrive(scratch.queries_free.at[slot])
+
+        @pl.loop(0, steps + lean)  # a last dq inside the loop needs no addresses kept for after it
+        def _(step: Array) -> None:
+            pl.when(not lean or step < steps)(lambda: visit(step))
             pl.when(step > 0)(lambda: add_dq(step - 1))  # a step behind, so that neither warpgroup waits
 
-        add_dq(steps - 1)
+        if not lean:
+            add_dq(steps - 1)
         return dk[...], dv[...]
 
     dk, dv = pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, dim), jnp.float32)] * 2)
     for gradient, target in ((dk * scoring.scale, dk_out), (dv, dv_out)):  # through v: k may still feed the other dq
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        scratch.v[own] = gradient.astype(dtype)
+        scratch.v[0, own] = gradient.astype(dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(scratch.v.at[own], target.at[batch, pl.ds(first_key, ROWS), kv_head])
+        plgpu.copy_smem_to_gmem(scratch.v.at[0, own], target.at[batch, pl.ds(first_key, ROWS), kv_head])
     plgpu.wait_smem_to_gmem(0)

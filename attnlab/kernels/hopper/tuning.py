@@ -9,5 +9,4 @@ class Tuning:
 
     key_block: int = 128  # keys in a step of the forward pass
     forward_stages: int = 2  # blocks in flight
-    backward_stages: int = 2
-    mask_first: bool = False  # the backward pass masks before it starts dp, and so needs fewer registers
+    lean: bool = False  # the backward pass keeps fewer addresses, and spills none. With a score_mod it always does
