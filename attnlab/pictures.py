@@ -33,6 +33,7 @@ def curves(lines: Sequence[Curve], x_label: str, y_label: str, log_x: bool = Fal
     for line in lines:
         y = np.asarray(line.y, float)
         handles += axes.plot(line.x, y, marker="o" if len(y) < 20 else None, markersize=4)
+        axes.update_datalim([(x, 0) for x in line.x], updatey=False)  # a log axis needs a range, even with no values
         if line.spread is not None:
             axes.fill_between(line.x, y - line.spread, y + line.spread, color=handles[-1].get_color(), alpha=0.2, lw=0)
     axes.set(xlabel=x_label, ylabel=y_label)

@@ -57,7 +57,7 @@ def check_pattern(
     dtype, tolerance = (jnp.bfloat16, 1e-2) if backend == "pallas" else (jnp.float32, 1e-4)
     results = (both_passes(each, dtype, q, k, v) for each in (backend, "reference"))
     for name, actual, expected in zip(("output", "entropy", "dq", "dk", "dv"), *results, strict=True):
-        _require_close(actual, expected, tolerance, f"The {name} differs from the reference's")
+        require_close(actual, expected, tolerance, f"The {name} differs from the reference's")
 
 
 def check_attention(attention: LayerAttention | Perceiver, *, length: int = 96, **settings: Any) -> None:
@@ -79,7 +79,7 @@ def check_matches_reference(model: Transformer, length: int = 96) -> None:
     for actual, expected in zip(
         *(_sensitivity(each, x, segment_ids, everywhere) for each in (model, twin)), strict=True
     ):
-        _require_close(actual, expected, _tolerance(model), "The model differs on the reference backend")
+        require_close(actual, expected, _tolerance(model), "The model differs on the reference backend")
 
 
 def check_no_future_leak(model: Transformer, length: int = 96) -> None:
@@ -95,7 +95,7 @@ def check_no_future_leak(model: Transformer, length: int = 96) -> None:
     hidden, gradient = _sensitivity(model, rows, jnp.repeat(segment_ids, length, axis=0), so_far & predicts)
     _require_none(~so_far & (gradient != 0).any(axis=-1), "An output at or before {} depends on the later input {}.")
     compared = (so_far & predicts)[:, -hidden.shape[1] :, None]
-    _require_close(hidden * compared, hidden[-1] * compared, _tolerance(model), "Later inputs change earlier outputs")
+    require_close(hidden * compared, hidden[-1] * compared, _tolerance(model), "Later inputs change earlier outputs")
 
 
 def check_no_document_leak(model: Transformer, length: int = 96) -> None:
@@ -109,7 +109,7 @@ def check_no_document_leak(model: Transformer, length: int = 96) -> None:
     crossing = np.concatenate([~second, second]) & (gradient != 0).any(axis=-1)
     _require_none(crossing.any(axis=0), "An output depends on input {}, which lies in another document.")
     alone, _ = _sensitivity(model, x[:, start:], None, second[:, start:])
-    _require_close(
+    require_close(
         packed[:1, -alone.shape[1] :], alone, _tolerance(model), "A document's output changes when it is packed"
     )
 
@@ -151,7 +151,7 @@ def _require_none(faults: np.ndarray, message: str) -> None:
         raise AssertionError(message.format(*np.argwhere(faults)[0]))
 
 
-def _require_close(actual: Any, expected: Any, tolerance: float, message: str) -> None:
+def require_close(actual: Any, expected: Any, tolerance: float, message: str) -> None:
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     error = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-3)
     if not error <= tolerance:

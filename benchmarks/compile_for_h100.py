@@ -1,7 +1,7 @@
 """Compiles for an H100 on a machine without one. Needs the cuda extra and JAX_PLATFORMS=cpu.
 
-python benchmarks/compile_for_h100.py                           each kernel's registers and spills
-python benchmarks/compile_for_h100.py --config=configs/gpu.gin  a whole training step's memory
+python -m benchmarks.compile_for_h100                           each kernel's registers and spills
+python -m benchmarks.compile_for_h100 --config=configs/gpu.gin  a whole training step's memory
 """
 
 import argparse
@@ -16,7 +16,6 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-import h100
 import jax
 import jax.numpy as jnp
 
@@ -32,6 +31,7 @@ from attnlab.reports.tables import Table
 from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
 from attnlab.training.step import Stepper, memory_bytes
+from benchmarks import h100
 
 HEADS = 16
 SCORE_MODS: dict[str, Any] = {

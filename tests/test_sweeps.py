@@ -168,9 +168,10 @@ def test_each_gpu_runs_one_job_at_a_time(tmp_path, monkeypatch):
 
 
 def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
-    """With stand-ins for Slurm's programs, which run the batch script at once."""
+    """With stand-ins for Slurm's programs, which start the batch script at once."""
     programs = {
-        "sbatch": 'cp "$1" "$(dirname "$0")/script"; SLURM_JOB_ID=7 bash "$1" >&2; echo "Submitted batch job 7"',
+        "sbatch": 'cp "$1" "$(dirname "$0")/script"; SLURM_JOB_ID=7 bash "$(dirname "$0")/script" &>/dev/null &\n'
+        'echo "Submitted batch job 7"',
         "srun": f'while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"',
         "sacct": "echo 'JobID|State|NodeList'",
     }

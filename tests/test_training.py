@@ -1,3 +1,4 @@
+import gzip
 import os
 import shutil
 import signal
@@ -241,3 +242,20 @@ def test_an_encoder_decoder_learns_pairs_that_need_the_source(project, tmp_path,
     assert train(flags, tmp_path / "run", *bindings) == 0
     scores = evaluate(capsys, tmp_path / "run")
     assert scores["bleu"] == pytest.approx(100) and scores["layers"] == ["encoder_0", "decoder_0", "cross_0"]
+
+
+@pytest.mark.parametrize(("attention", "pairs"), [("None", 32 * 33 // 2), ("@Window()", 1 + 2 + 3 + 29 * 4)])
+def test_mfu_counts_weights_and_visible_pairs(attention, pairs, tmp_path):
+    project = make_project(tmp_path)[:1]
+    window = ["Window.size=4"] * (attention != "None")
+    bindings = ["Objective.task=@Copy()", "Copy.length=4", "STEPS=2", "Training.peak_tflops=0.5", "Model.remat=True"]
+    flags = [*project, *["--profile"] * (attention == "None")]
+    assert train(flags, tmp_path / "run", f"Model.attention={attention}", *window, *bindings) == 0
+    line, weights = metrics(tmp_path / "run")[-1], 4 * 16 * 16 + 3 * 16 * 64 + 257 * 16
+    a_token = line["model_tflops"] * 1e12 / line["tokens_per_second"]
+    assert a_token == pytest.approx(6 * weights + 12 * 16 * pairs / 32) and line["mfu"] == 2 * line["model_tflops"]
+    assert [step for step, _ in losses(tmp_path / "run")] == [1, 2]
+    traces = list((tmp_path / "run").rglob("perfetto_trace.json.gz"))
+    assert len(traces) == ("--profile" in flags) and all(
+        b'"train"' in gzip.decompress(each.read_bytes()) for each in traces
+    )

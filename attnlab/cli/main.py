@@ -21,13 +21,30 @@ def parser() -> argparse.ArgumentParser:
 
     train = command("train", "Train a model, or resume its training.")
     sweep = command("sweep", "Train and compare a grid of configs over several seeds, or continue doing so.")
-    for each in (train, sweep):
-        each.add_argument("--config", action="append", required=True, metavar="FILE", help="a gin file; later ones win")
+    bench = command("bench", "Time attention, training, evaluation and the data pipeline on this machine.")
+    for each in (train, sweep, bench):
+        required = each is not bench
+        each.add_argument("--config", action="append", required=required, metavar="FILE", help="gin; later files win")
         each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
         each.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
+    for each in (train, sweep):
         each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
+    train.add_argument("--profile", action="store_true", help="write a trace of five steps, under WORKDIR/profile")
     sweep.add_argument("--dry-run", action="store_true", help="check and list the arms, and stop")
     sweep.add_argument("--slurm", action="store_true", help="run each as a Slurm job, as Sweep.slurm describes")
+
+    parts, backends = ("attention", "training", "evaluation", "data"), ("auto", "pallas", "xla", "reference")
+    bench.add_argument("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
+    bench.add_argument("--out", default="runs/bench", metavar="FOLDER", help="for JSON and plots (default: runs/bench)")
+    bench.add_argument("--json", action="store_true", help="print one JSON object")
+    alone = bench.add_argument_group("attention alone; the config serves the other parts")
+    alone.add_argument("--variants", nargs="+", metavar="NAME", help="such as dense, window or strided (default: all)")
+    alone.add_argument("--lengths", nargs="+", type=positive, default=[2048, 8192, 32768], metavar="N")
+    alone.add_argument("--batch-size", type=positive, default=1, metavar="N")
+    alone.add_argument("--heads", type=positive, metavar="N", help="default: 4 on a CPU, else 16")
+    alone.add_argument("--head-dim", type=positive, metavar="N", help="default: 64 on a CPU, else 128")
+    alone.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, else bfloat16")
+    alone.add_argument("--backend", choices=backends, default="auto")
 
     evaluate = command("eval", "Score a trained model.")
     evaluate.add_argument("--model", required=True, metavar="RUN", help="a run folder")

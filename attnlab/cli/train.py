@@ -16,7 +16,7 @@ def run(options: argparse.Namespace) -> int:
     experiment, workdir = config.experiment(), options.workdir or default_workdir(options)
     config.require_flags_read()
     try:
-        train(experiment, workdir, config.text())
+        train(experiment, workdir, config.text(), options.profile)
     except Stopped as stop:
         logger.info("%s", stop)
         return 128 + stop.signal_number

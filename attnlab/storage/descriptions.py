@@ -47,7 +47,7 @@ def parameters(kind: type) -> dict[str, inspect.Parameter]:
 
 
 def is_plugin(kind: object) -> bool:
-    return isinstance(kind, type) and (issubclass(kind, nnx.Module) or issubclass(kind, Pattern))
+    return isinstance(kind, type) and (issubclass(kind, nnx.Module) or inspect.isfunction(getattr(kind, "parts", None)))
 
 
 def conform(value: Any, annotation: Any, name: str) -> Any:

@@ -35,6 +35,7 @@ class Run:
         self.tensorboard = self.folder / "tensorboard"
         self.checkpoints = self.folder / "checkpoints"
         self.tokenizer_folder = self.folder / "tokenizer"
+        self.profile = self.folder / "profile"
 
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_file.is_file():

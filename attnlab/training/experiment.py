@@ -63,10 +63,12 @@ class Training:
     validation_tokens: int = 65_536  # about this many, spread over the validation text
     checkpoint_every: int = 250
     keep_checkpoints: int = 3
+    peak_tflops: float | None = None  # of one device, for MFU. None: an H100's or H200's in bfloat16, else no MFU
     mesh: dict[str, int] = dataclasses.field(default_factory=dict)  # empty: data-parallel over all devices
 
     def __post_init__(self) -> None:
-        counts = [field.name for field in dataclasses.fields(self) if field.name not in ("seed", "mesh")]
+        counts = [field.name for field in dataclasses.fields(self) if field.name not in ("seed", "mesh", "peak_tflops")]
+        require_at_least(1e-6, self, "peak_tflops")
         require_at_least(1, self, *counts)
         for name in ("seed", "steps"):
             if not 0 <= getattr(self, name) < 2**31:

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import functools
 import logging
 import math
 import os
@@ -20,6 +21,7 @@ from attnlab.evaluation.maps import MapDrawer
 from attnlab.evaluation.scores import Scorer
 from attnlab.storage import checkpoints
 from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run
+from attnlab.training import throughput
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
@@ -29,9 +31,15 @@ from attnlab.training.step import Metrics, State, Stepper, memory_bytes
 
 logger = logging.getLogger(__name__)
 
+PROFILED_STEPS = 5
+_SUMS = ("heads", "pairs")  # the metrics that are not logged as they are
 
-def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None) -> None:
-    """Trains in `workdir`, from its newest checkpoint if it has one. `config` is saved there as config.gin."""
+
+def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None, profile: bool = False) -> None:
+    """Trains in `workdir`, from its newest checkpoint if it has one. `config` is saved there as config.gin.
+
+    With `profile`, a few steps after the first are traced.
+    """
     training, device = experiment.training, jax.devices()[0].device_kind
     mesh = sharding.make_mesh(training.mesh, training.pass_size)
     require_device(experiment.model.backend, device)
@@ -47,18 +55,24 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
         logger.info("%s parameters on %d x %s, attention backend %s.", size, mesh.size, device, backends)
         logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
         with jax.set_mesh(mesh), Display(step, training.steps) as display:
-            trainer = Trainer(plan, mesh, run, step, display)
+            trainer = Trainer(plan, mesh, run, step)
             run.write(plan.manifest(), config, plan.tokenizer)
             saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints)
             with stop_requests() as stops, saver, Records(run, step, config) as records:
-                trainer.run(records, saver, stops)
+                advance = functools.partial(trainer.run, records, saver, display, stops)
+                if profile:
+                    advance(until=min(step + 2, training.steps - 1))
+                    with jax.profiler.trace(run.profile, create_perfetto_trace=True):
+                        advance(until=trainer.step + PROFILED_STEPS)
+                    logger.info("Open %s at ui.perfetto.dev.", max(run.profile.rglob("perfetto_trace.json.gz")))
+                advance(until=training.steps)
         if stops:
             raise Stopped(trainer.step, stops[0])
 
 
 class Trainer:
-    def __init__(self, plan: Plan, mesh: Mesh, run: Run, step: int, display: Display) -> None:
-        self.plan, self.mesh, self.step, self.display = plan, mesh, step, display
+    def __init__(self, plan: Plan, mesh: Mesh, run: Run, step: int) -> None:
+        self.plan, self.mesh, self.step, self.stopped = plan, mesh, step, False
         self.training, stepper = plan.experiment.training, Stepper(plan.experiment)
         seed, everywhere = np.int32(self.training.seed), sharding.replicated(mesh)
         initialise = jax.jit(stepper.initial_state, out_shardings=everywhere)
@@ -72,23 +86,24 @@ class Trainer:
         self.memory_bytes = memory_bytes(self.advance)
         self.scorer, self.map_drawer = Scorer(stepper.structure, mesh), MapDrawer(stepper.structure)
 
-    def run(self, records: Records, saver: checkpoints.Saver, stops: list[int]) -> None:
+    def run(self, records: Records, saver: checkpoints.Saver, display: Display, stops: list[int], until: int) -> None:
+        """Up to step `until`, which is then reported. A request in `stops` ends it sooner, with a checkpoint."""
         training, waiting = self.training, None
         self.timed_from = self.step, time.perf_counter()
-        while self.step < training.steps:
-            self.state, metrics = self.advance(*self._arguments())
+        while self.step < min(until, training.steps) and not self.stopped:
+            with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
+                self.state, metrics = self.advance(*self._arguments())
             if waiting is not None:  # a step behind, so that the device always has work queued
-                self._report(records, self.step, waiting)
-            self.step, waiting, stopping = self.step + 1, metrics, bool(stops)
-            validating, saving = self._due(training.validate_every), stopping or self._due(training.checkpoint_every)
-            if validating or saving:
-                self._report(records, self.step, waiting, validating)
+                self._report(records, display, self.step, waiting)
+            self.step, waiting, self.stopped = self.step + 1, metrics, bool(stops)
+            validating = self._due(training.validate_every)
+            saving = self.stopped or self._due(training.checkpoint_every)
+            if validating or saving or self.step == until:
+                self._report(records, display, self.step, waiting, validating)
                 if saving:
                     saver.save(self.step, {WEIGHTS: self.state.weights, OPTIMIZER: self.state.optimizer})
                 waiting, self.timed_from = None, (self.step, time.perf_counter())
             saver.check()
-            if stopping:
-                return
 
     def _arguments(self) -> tuple[State, Batch, np.int32, np.int32]:
         batch = jax.device_put(self.plan.batch(self.step), sharding.by_batch(self.mesh))
@@ -97,17 +112,19 @@ class Trainer:
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.training.steps
 
-    def _report(self, records: Records, step: int, metrics: Metrics, validating: bool = False) -> None:
+    def _report(
+        self, records: Records, display: Display, step: int, metrics: Metrics, validating: bool = False
+    ) -> None:
         metrics = jax.device_get(metrics)
-        line: dict[str, Any] = {name: float(value) for name, value in metrics._asdict().items() if name != "heads"}
+        line: dict[str, Any] = {name: float(value) for name, value in metrics._asdict().items() if name not in _SUMS}
         if broken := [name for name, value in line.items() if not math.isfinite(value)]:
             raise InputError(
                 f"Training diverged at step {step}: the {broken[0].replace('_', ' ')} is {line[broken[0]]}. "
                 "Nothing was saved from it. Try a lower LEARNING_RATE, in a new --workdir."
             )
         seconds = (time.perf_counter() - self.timed_from[1]) / (step - self.timed_from[0])
-        line["tokens_per_second"] = self.training.batch_size * self.plan.experiment.objective.seq_len / seconds
-        self.display.update(step, line["loss"], line["tokens_per_second"], seconds)
+        line |= self._rates(seconds, float(metrics.pairs))
+        display.update(step, line["loss"], line["tokens_per_second"], seconds)
         if step % self.training.log_every and not validating:
             return
         heads, self.timed_from = head_means(metrics.heads), (step, time.perf_counter())
@@ -115,6 +132,13 @@ class Trainer:
         records.entropy(step, list(metrics.heads), heads)
         line |= {"entropy_bits": float(np.mean(heads["entropy_bits"])), "memory_bytes": self.memory_bytes}
         records.line({"step": step, **line, **(self._validate(records) if validating else {})})
+
+    def _rates(self, seconds: float, pairs: float) -> dict[str, float]:
+        rows, model = self.training.batch_size, self.plan.experiment.model
+        tflops = throughput.step_flops(model, rows * self.plan.products, pairs) / seconds / 1e12
+        rates = {"tokens_per_second": rows * self.plan.experiment.objective.seq_len / seconds, "model_tflops": tflops}
+        peak = self.training.peak_tflops or throughput.peak_tflops(model, jax.devices()[0].device_kind)
+        return rates | ({"mfu": tflops / peak / self.mesh.size} if peak else {})
 
     def _validate(self, records: Records) -> dict[str, float]:
         limit = math.ceil(self.training.validation_tokens / self.plan.experiment.objective.seq_len)

@@ -16,9 +16,11 @@ from attnlab.errors import InputError
 from attnlab.evaluation.losses import read_batch
 from attnlab.models.build import abstract_model, count_parameters
 from attnlab.models.config import Model
+from attnlab.models.layers import logits
 from attnlab.storage.descriptions import OBJECT, describe
 from attnlab.storage.runs import Run
 from attnlab.training.experiment import Experiment, Training
+from attnlab.training.throughput import product_flops
 
 # What a continued run may change. Data is compared by its fingerprint, so that files may move.
 _FREE = {
@@ -38,17 +40,18 @@ class Plan:
     data_fingerprint: str
     parameters: int
     backends: list[str]
+    products: int  # FLOPs of one row's forward pass, outside attention
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Plan":
         tokenizer = load_tokenizer(experiment.data.tokenizer)
         model, objective = with_vocabulary(experiment.model, tokenizer), experiment.objective
-        parameters, chosen = trace_model(model, objective.seq_len)
+        traced = trace_model(model, objective.seq_len)
         splits = load_splits(experiment.data, objective, model, tokenizer)
         rows = objective.rows(splits.training, model, tokenizer, training=True)
         validation = objective.rows(splits.validation, model, tokenizer)
         experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored())
-        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, parameters, chosen)
+        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, *traced)
 
     def batch(self, step: int) -> Batch:
         training = self.experiment.training
@@ -80,22 +83,20 @@ class Plan:
             yield f"its data, from {source}, differs from this data or is split another way"
 
 
-def trace_model(config: Model, length: int) -> tuple[int, list[str]]:
-    """Runs the model on shapes alone, which raises whatever it would. Gives its parameter count and its backends."""
+def trace_model(config: Model, length: int) -> tuple[int, list[str], int]:
+    """Runs the model on shapes alone, which raises whatever it would. Gives the last three fields of a Plan."""
     model, chosen = abstract_model(config), set()
     structure, weights = nnx.split(model)
     ids = np.ones((1, length), np.int32)
     batch = Batch(ids, ids, ids, ids > 0, *((ids, ids) if config.shape == "encoder_decoder" else ()))
 
-    def read(weights: Any, batch: Batch) -> None:
-        read_batch(
-            nnx.merge(structure, weights),
-            batch,
-            probe=lambda call, _: chosen.add(backends.choose(config.backend, call)),
-        )
+    def read(weights: Any, batch: Batch) -> jax.Array:
+        model = nnx.merge(structure, weights)
+        output, *_ = read_batch(model, batch, probe=lambda call, _: chosen.add(backends.choose(config.backend, call)))
+        return logits(output.hidden, model.vocabulary.output_table)
 
-    jax.eval_shape(read, weights, batch)
-    return count_parameters(model), sorted(map(str, chosen))
+    products = product_flops(jax.make_jaxpr(read)(weights, batch).jaxpr)
+    return count_parameters(model), sorted(map(str, chosen)), products
 
 
 def _brief(described: Any) -> str:

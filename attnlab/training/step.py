@@ -27,6 +27,7 @@ class Metrics(NamedTuple):
     gradient_norm: Float[Array, ""]
     weight_norm: Float[Array, ""]
     heads: dict[str, HeadSums]
+    pairs: Float[Array, ""]  # the visible keys of every query, in every layer
 
 
 class Stepper:
@@ -42,20 +43,21 @@ class Stepper:
 
     def step(self, state: State, batch: Batch, seed: Int[Array, ""], index: Int[Array, ""]) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(~seed), index)  # not the key that made the weights
-        loss, gradients, heads = self.gradients(state.weights, batch, key)
+        loss, gradients, heads, pairs = self.gradients(state.weights, batch, key)
         updates, moments = self.optimizer.update(gradients, state.optimizer, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)
         norms = optax.tree.norm(gradients), optax.tree.norm(weights)
-        return State(weights, moments), Metrics(loss, jnp.asarray(self.schedule(index)), *norms, heads)
+        return State(weights, moments), Metrics(loss, jnp.asarray(self.schedule(index)), *norms, heads, pairs)
 
-    def gradients(self, weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Any, dict[str, HeadSums]]:
+    def gradients(self, weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Any, dict[str, HeadSums], Array]:
         """Of the mean loss over the whole batch's targets, however they fall among the passes."""
 
         def summed_loss(weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, tuple]:
             model = nnx.merge(self.structure, weights)
             output, targets, scored = read_batch(model, batch, key)
             loss = total_loss(output.hidden, model.vocabulary.output_table, targets, scored.astype(jnp.float32))
-            return loss, (scored.sum(), sum_heads(self.config, output.stats, scored))
+            pairs = sum(each.visible.sum(dtype=jnp.float32) for each in output.stats.values())
+            return loss, (scored.sum(), sum_heads(self.config, output.stats, scored), pairs)
 
         one_pass = jax.value_and_grad(summed_loss, has_aux=True)
         if self.passes == 1:
@@ -69,9 +71,9 @@ class Stepper:
                 optax.tree.zeros_like(shapes),
                 (passes, jax.random.split(key, self.passes)),
             )
-        (loss, (count, heads)), gradients = sums
+        (loss, (count, heads, pairs)), gradients = sums
         share = 1 / jnp.maximum(count, 1)
-        return loss * share, optax.tree.scale(share, gradients), heads
+        return loss * share, optax.tree.scale(share, gradients), heads, pairs
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:

@@ -1,0 +1,99 @@
+"""Times training, evaluation and the data pipeline, through the code that the commands run."""
+
+import dataclasses
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from attnlab import sharding
+from attnlab.bench.timing import median_seconds
+from attnlab.data.sources import Source
+from attnlab.data.writer import RECORD, write_tokens
+from attnlab.evaluation.scores import Scorer
+from attnlab.models.build import build_model
+from attnlab.storage.checkpoints import Saver
+from attnlab.storage.runs import Run
+from attnlab.testing import check_matches_reference
+from attnlab.training.display import Display
+from attnlab.training.experiment import Experiment
+from attnlab.training.loop import Trainer
+from attnlab.training.plan import Plan
+from attnlab.training.records import Records, read_metrics
+
+_LOG_EVERY, _LINES, _NEVER = 4, 6, 2**30
+_CHECKED_LENGTH = 512
+
+
+def time_parts(experiment: Experiment, parts: Container[str]) -> dict[str, Any]:
+    """Any of "training", "evaluation" and "data". The model is checked at a length at which the full matrix fits."""
+    plan = Plan.of(experiment)
+    if "training" in parts or "evaluation" in parts:
+        check_matches_reference(build_model(plan.experiment.model), min(experiment.objective.seq_len, _CHECKED_LENGTH))
+    timers = {"training": lambda plan: TrainingTrial(plan).run(), "evaluation": _time_evaluation, "data": _time_data}
+    return {name: timer(plan) for name, timer in timers.items() if name in parts}
+
+
+class TrainingTrial:
+    """The training loop with its data and logging, but no validation or checkpoint. Compiles when it is made."""
+
+    def __init__(self, plan: Plan) -> None:
+        changes: dict[str, Any] = dict.fromkeys(("steps", "validate_every", "checkpoint_every"), _NEVER)
+        training = dataclasses.replace(plan.experiment.training, log_every=_LOG_EVERY, **changes)
+        self.plan = dataclasses.replace(plan, experiment=dataclasses.replace(plan.experiment, training=training))
+        self.mesh = sharding.make_mesh(training.mesh, training.pass_size)
+        with jax.set_mesh(self.mesh):
+            self.trainer = Trainer(self.plan, self.mesh, Run(Path()), 0)
+
+    def run(self) -> dict[str, Any]:
+        steps = _LOG_EVERY * _LINES
+        with tempfile.TemporaryDirectory() as folder, jax.set_mesh(self.mesh), Display(0, steps) as display:
+            run = Run(Path(folder))
+            with Saver(run.checkpoints, 1) as saver, Records(run, 0, None) as records:
+                self.trainer.run(records, saver, display, [], until=steps)
+            lines = read_metrics(run)[1:]  # the first holds the warm-up
+        names = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
+        rates = {name: statistics.median(line[name] for line in lines) for name in names}
+        step_ms = 1e3 * _tokens_a_step(self.plan) / rates["tokens_per_second"]
+        return {"step_ms": step_ms, **rates, "peak_mb": self.trainer.memory_bytes / 1e6}
+
+
+def _time_evaluation(plan: Plan) -> dict[str, Any]:
+    """Scoring with entropy, on as many rows as eight steps train on."""
+    training, model = plan.experiment.training, build_model(plan.experiment.model)
+    scorer = Scorer(nnx.graphdef(model), sharding.make_mesh(training.mesh, training.pass_size))
+    weights, rows = nnx.to_pure_dict(nnx.state(model)), min(8 * training.batch_size, len(plan.training_rows))
+    seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.pass_size, rows), _on_host)
+    return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}
+
+
+def _time_data(plan: Plan) -> dict[str, Any]:
+    """Making batches, and tokenising the whole source afresh."""
+    steps, experiment = itertools.count(), plan.experiment
+    result = {
+        "batch_tokens_per_second": _tokens_a_step(plan) / median_seconds(lambda: plan.batch(next(steps)), _on_host)
+    }
+    if experiment.objective.task is not None:
+        return result
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        source = Source(experiment.data, paired=experiment.model.shape == "encoder_decoder")
+        write_tokens(Path(folder), source, plan.tokenizer, np.dtype("<u4"))
+        seconds = time.perf_counter() - start
+        size = sum(int(np.fromfile(index, RECORD)["bytes"].sum()) for index in Path(folder).glob("*.index")) / 1e6
+    return {**result, "text_mb": size, "tokenising_mb_per_second": size / seconds}
+
+
+def _on_host(result: Any) -> None:
+    """There is nothing to wait for."""
+
+
+def _tokens_a_step(plan: Plan) -> int:
+    return plan.experiment.training.batch_size * plan.experiment.objective.seq_len

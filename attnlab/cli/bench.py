@@ -1,0 +1,69 @@
+"""attnlab bench"""
+
+import argparse
+import itertools
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from attnlab.attention import backends
+from attnlab.bench import pipeline
+from attnlab.bench.attention import AttentionTrial, ours
+from attnlab.bench.workloads import VARIANTS, Workload
+from attnlab.cli.config import Config, read_configs
+from attnlab.cli.flags import flag_statements
+from attnlab.errors import InputError, suggest
+from attnlab.reports import bench as report
+from attnlab.reports.tables import to_json
+from attnlab.storage.runs import replace_text
+
+logger = logging.getLogger(__name__)
+
+
+def run(options: argparse.Namespace) -> None:
+    on_cpu, out = jax.default_backend() == "cpu", Path(options.out).expanduser()
+    files = options.config or ["configs/quickstart.gin" if on_cpu else "configs/gpu.gin"]
+    config = Config([*read_configs(files), *flag_statements(options)])
+    experiment, workloads = config.experiment(), _workloads(options, on_cpu)
+    config.require_flags_read()
+    for backend in (options.backend, experiment.model.backend):
+        backends.require_device(backend, jax.devices()[0].device_kind)
+    out.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {"machine": report.machine()}
+    try:
+        if set(options.only) - {"attention"}:
+            logger.info("Timing %s.", " + ".join(files))
+            results |= pipeline.time_parts(experiment, options.only)
+        if "attention" in options.only:
+            results["attention"] = [_time_attention(workload, options.backend) for workload in workloads]
+    except AssertionError as error:
+        raise InputError(f"{error} A wrong result is not timed.") from error
+    replace_text(out / "bench.json", to_json(results) + "\n")
+    for name, figure in report.figures(results["attention"]).items() if "attention" in results else ():
+        figure.savefig(out / f"{name}.png", dpi=130)
+    print(to_json(results) if options.json else report.as_text(results))
+    logger.info("Saved in %s.", out)
+
+
+def _workloads(options: argparse.Namespace, on_cpu: bool) -> list[Workload]:
+    if unknown := set(options.variants or ()) - set(VARIANTS):
+        raise InputError(f"--variants: there is no {min(unknown)}. {suggest(min(unknown), VARIANTS)}")
+    heads, dim, dtype = (4, 64, "float32") if on_cpu else (16, 128, "bfloat16")
+    heads, dim, dtype = options.heads or heads, options.head_dim or dim, options.dtype or dtype
+    if options.batch_size * max(options.lengths) * heads * dim > backends.MAX_ELEMENTS:
+        raise InputError(f"At those sizes q has over {backends.MAX_ELEMENTS:,} elements. Choose shorter --lengths.")
+    return [
+        Workload(
+            name, VARIANTS[name](length), options.batch_size, length, heads, heads, dim, dtype, name == "documents"
+        )
+        for name, length in itertools.product(options.variants or VARIANTS, sorted(set(options.lengths)))
+    ]
+
+
+def _time_attention(workload: Workload, backend: backends.Backend) -> dict[str, Any]:
+    logger.info("Timing %s at %s tokens.", workload.name, f"{workload.length:,}")
+    shape = f"{workload.dtype}[{workload.batch},T,{workload.heads},{workload.dim}]"
+    timing = AttentionTrial(workload, ours(workload, backend)).run()
+    return {"variant": workload.name, "shape": shape, "length": workload.length, **timing}

@@ -1,0 +1,1 @@
+"""attnlab beside its peers, in one run: python -m benchmarks.peers"""

@@ -1,0 +1,77 @@
+"""What a worker process is asked, and how workers share one device. It needs neither JAX nor PyTorch."""
+
+import dataclasses
+import fcntl
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Causal attention, or with `layers` a training step of a Llama-shaped model round it."""
+
+    name: str
+    batch: int
+    length: int
+    heads: int = 16
+    kv_heads: int | None = None
+    dim: int = 128
+    dtype: str = "bfloat16"
+    window: int = 0
+    sinks: int = 0
+    stride: int = 0
+    packed: bool = False
+    layers: int = 0
+    hidden: int = 0
+    vocabulary: int = 0
+    target: float | None = None  # the fastest peer's time over ours
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def is_dense(self) -> bool:
+        return not (self.window or self.stride or self.packed)
+
+    def sees(self, query: Any, key: Any, segment_ids: Any) -> Any:
+        """The plain mask, on index arrays of any framework."""
+        distance = query - key
+        seen = distance >= 0
+        if self.packed:
+            seen = seen & (segment_ids[query] == segment_ids[key])
+        if self.window:
+            seen = seen & ((distance < self.window) | (key < self.sinks))
+        if self.stride:
+            seen = seen & ((distance < self.stride) | (distance % self.stride == 0))
+        return seen
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    case: Case
+    contestant: str
+    scratch: str  # a folder that all jobs share
+    segment_ids: list[int] | None = None
+
+    def dumps(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+
+def serve(prepare: Callable[[Job], Callable[[], dict[str, Any]]]) -> None:
+    """Reads a job from standard input and prints its result.
+
+    Workers compile side by side under a shared lock. Timing takes the lock alone, and keeps it until the process has
+    ended and so freed the device's memory.
+    """
+    fields = json.load(sys.stdin)
+    job = Job(**{**fields, "case": Case(**fields["case"])})
+    lock = os.open(Path(job.scratch, "device.lock"), os.O_CREAT | os.O_RDWR)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    measure = prepare(job)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    print(json.dumps(measure()), flush=True)

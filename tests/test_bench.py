@@ -1,0 +1,85 @@
+"""What the benchmark reports and refuses. No test here looks at a speed."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from runs import make_project
+
+import attnlab
+from attnlab.bench import attention, pipeline
+from attnlab.bench.attention import AttentionTrial, ours
+from attnlab.bench.workloads import VARIANTS, Workload
+from attnlab.cli.main import main
+from benchmarks.peers import cases, jax_worker
+from benchmarks.peers.__main__ import comparison
+from benchmarks.peers.jobs import Case, Job
+
+
+@pytest.fixture(autouse=True)
+def one_call_takes_a_second(monkeypatch):
+    def median_seconds(work, wait):
+        wait(work())
+        return 1.0
+
+    for module in (attention, pipeline):
+        monkeypatch.setattr(module, "median_seconds", median_seconds)
+
+
+def workload(name, length=600):
+    return Workload(name, VARIANTS[name](length), 1, length, 2, 1, 8, "float32")
+
+
+def test_the_command_writes_tables_json_and_plots(tmp_path, capsys):
+    flags = ["--variants", "window", "linformer", "perceiver", "--lengths", "600", "--heads=2", "--head-dim=8"]
+    assert main(["bench", *make_project(tmp_path), *flags, f"--out={tmp_path / 'out'}"]) == 0
+    results = json.loads((tmp_path / "out" / "bench.json").read_text())
+    assert [row["variant"] for row in results["attention"]] == ["window", "linformer", "perceiver"]
+    window_pairs, latent_pairs = np.minimum(np.arange(1, 601), 256).sum(), np.arange(89, 601).sum()
+    for row, pairs in ((0, window_pairs), (2, latent_pairs)):
+        assert results["attention"][row]["tflops"] == pytest.approx(3.5 * 4 * 2 * 8 * pairs / 1e12)
+    assert results["evaluation"]["tokens_per_second"] == 8 * 4 * 32
+    assert results["data"]["text_mb"] * 1e6 == pytest.approx(sum(f.stat().st_size for f in tmp_path.glob("texts/*")))
+    assert results["training"]["peak_mb"] > 0 and "with backward, ms" in capsys.readouterr().out
+    assert all((tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("time", "memory"))
+
+
+@pytest.mark.parametrize("fault", ["output", "entropy", "dk"])
+def test_a_wrong_result_is_not_timed(fault):
+    right = ours(workload("window"))
+
+    def wrong(inputs):
+        k = inputs.k
+        out, entropy = right(inputs._replace(k=2 * k - jax.lax.stop_gradient(k) if fault == "dk" else k))
+        return out.at[:, -1].add(fault == "output"), entropy + 0.01 * (fault == "entropy")
+
+    with pytest.raises(AssertionError, match=f"the {fault} differs"):
+        AttentionTrial(workload("window"), wrong).run()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--variants", "windw"], "Did you mean window"), (["--lengths", "99999999"], "shorter --lengths")],
+)
+def test_bad_flags_are_refused(flags, cause, tmp_path, capsys):
+    assert main(["bench", *flags, f"--out={tmp_path / 'out'}"]) == 1
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("pattern", [{"window": 40, "sinks": 2}, {"stride": 16}, {"packed": True}], ids=str)
+def test_peers_are_given_the_mask_that_we_are(pattern):
+    case = Case("case", 1, 2000 if "packed" in pattern else 200, heads=1, dim=4, dtype="float32", **pattern)
+    work, index = jax_worker.workload_of(case), np.arange(case.length)
+    ids, x = work.segment_ids(), jnp.zeros((1, case.length, 1, 4))
+    weights = attnlab.attention_weights(x, x, work.variant, segment_ids=ids)[0, 0]
+    np.testing.assert_array_equal(weights > 0, case.sees(index[:, None], index, ids if ids is None else ids[0]))
+    assert jax_worker.prepare(Job(case, "jax.nn", "", ids if ids is None else ids[0].tolist()))()["both_ms"] == 1e3
+
+
+def test_the_ratio_is_to_the_fastest_peer_that_ran():
+    times = {cases.OURS: 2.0, cases.WITHOUT_ENTROPY: 1.0, "cudnn": 5.0, "flex": 3.0}
+    rows = [{"contestant": name, "both_ms": each} for name, each in times.items()]
+    row = comparison(Case("case", 1, 1), [*rows, {"contestant": "tokamax", "failure": "out of time"}])
+    assert (row["fastest peer"], row["ratio"]) == ("flex", 1.5)
