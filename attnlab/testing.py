@@ -21,6 +21,7 @@ from attnlab.models.config import Model
 from attnlab.models.context import Context
 from attnlab.models.transformer import Transformer
 from attnlab.models.variants import LayerAttention, Perceiver
+from attnlab.models.weights import weights_of
 
 type PlainMask = Callable[[Int[np.ndarray, "queries 1"], Int[np.ndarray, "keys"]], Bool[np.ndarray, "queries keys"]]
 
@@ -41,6 +42,11 @@ def check_pattern(
     seen = np.asarray(reference.mask(call))[0]
     counts = np.asarray(dataclasses.replace(call, keep=None).visible())[0]
     _require_none(counts != seen.sum(axis=1), "Query {} sees a key through two parts.")
+    for part in call.parts:
+        first, stop = part.rows(call.queries.position[0])
+        _require_none(
+            np.asarray(stop - first)[0] > (part.reach or length), "Query {} sees more keys than a part's reach."
+        )
     for start, end in itertools.pairwise(bounds) if mask else ():
         index = np.arange(end - start)
         wrong = seen[start:end, start:end] != mask(index[:, None], index)  # type: ignore[misc]
@@ -74,7 +80,7 @@ def check_matches_reference(model: Transformer, length: int = 96) -> None:
     """The output, and its gradient to the input, are the same on the reference backend."""
     x, segment_ids = _packed_input(model, length)
     twin = abstract_model(dataclasses.replace(model.config, backend="reference"))
-    twin = nnx.merge(nnx.graphdef(twin), nnx.to_pure_dict(nnx.state(model)))
+    twin = nnx.merge(nnx.graphdef(twin), weights_of(model))
     everywhere = np.ones((1, length), bool)
     for actual, expected in zip(
         *(_sensitivity(each, x, segment_ids, everywhere) for each in (model, twin)), strict=True

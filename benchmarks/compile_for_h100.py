@@ -27,6 +27,7 @@ from attnlab.cli.main import positive
 from attnlab.errors import InputError
 from attnlab.kernels.hopper import CANDIDATES
 from attnlab.models.positions import AlibiScores
+from attnlab.models.weights import weight_shapes
 from attnlab.reports.tables import Table
 from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
@@ -87,7 +88,8 @@ def step_table(experiment: Experiment, devices: int) -> Table:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
 
     number = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
-    state = placed(jax.eval_shape(stepper.initial_state, 0), everywhere)
+    start = weight_shapes(plan.start.merged_config()) if plan.start else {}
+    state = placed(jax.eval_shape(stepper.initial_state, 0, start), everywhere)
     batch = placed(plan.batch(0), sharding.by_batch(mesh))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled = compile_for(stepper.step, state, batch, number, number, donate_argnums=0, out_shardings=everywhere)

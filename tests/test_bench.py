@@ -33,7 +33,17 @@ def workload(name, length=600):
 
 
 def test_the_command_writes_tables_json_and_plots(tmp_path, capsys):
-    flags = ["--variants", "window", "linformer", "perceiver", "--lengths", "600", "--heads=2", "--head-dim=8"]
+    flags = [
+        "--variants",
+        "window",
+        "linformer",
+        "perceiver",
+        "--lengths",
+        "600",
+        "--heads=2",
+        "--prompts=5",
+        "--head-dim=8",
+    ]
     assert main(["bench", *make_project(tmp_path), *flags, f"--out={tmp_path / 'out'}"]) == 0
     results = json.loads((tmp_path / "out" / "bench.json").read_text())
     assert [row["variant"] for row in results["attention"]] == ["window", "linformer", "perceiver"]
@@ -42,6 +52,7 @@ def test_the_command_writes_tables_json_and_plots(tmp_path, capsys):
         assert results["attention"][row]["tflops"] == pytest.approx(3.5 * 4 * 2 * 8 * pairs / 1e12)
     assert results["evaluation"]["tokens_per_second"] == 8 * 4 * 32
     assert results["data"]["text_mb"] * 1e6 == pytest.approx(sum(f.stat().st_size for f in tmp_path.glob("texts/*")))
+    assert [(row["prompt"], row["library"]) for row in results["generation"]] == [(5, "attnlab")]
     assert results["training"]["peak_mb"] > 0 and "with backward, ms" in capsys.readouterr().out
     assert all((tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("time", "memory"))
 

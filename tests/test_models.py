@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import truth
 from flax import nnx
+from small_models import CAUSAL, POSITIONS, randomised, small
 
 import attnlab
 from attnlab import (
     Alibi,
     Causal,
-    Dilated,
     Full,
     InputError,
     Learned,
@@ -20,40 +20,16 @@ from attnlab import (
     Model,
     NoPositions,
     Perceiver,
-    Prefix,
     Rope,
     Sinusoidal,
     Strided,
-    TopK,
     Window,
     testing,
 )
 from attnlab.models.build import abstract_model, count_parameters
 from attnlab.models.positions import AlibiScores
 
-POSITIONS = [Sinusoidal(), Learned(), Rope(), Alibi(), NoPositions()]
-CAUSAL = [
-    Causal(),
-    Window(5, sinks=2),
-    Strided(4),
-    Dilated(3, 2),
-    Prefix(3),
-    TopK(4),
-    Linformer(2, chunk=4, window=5),
-    Perceiver(20),
-]
 TWO_SIDED = [Full(), Window(5, causal=False), Strided(4, causal=False), Linformer(6, causal=False), Perceiver(6)]
-
-
-def small(**settings):
-    return Model(**{"layers": 2, "width": 16, "heads": 2, "vocab_size": 20, "max_length": 24} | settings)
-
-
-def randomised(config):
-    """Every weight random, biases and gains too. NumPy makes them, which spares compiling the initialisers."""
-    structure, state = nnx.split(abstract_model(config))
-    rng = np.random.default_rng(0)
-    return nnx.merge(structure, jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.3, x.shape), jnp.float32), state))
 
 
 @pytest.mark.parametrize("positions", POSITIONS, ids=lambda x: type(x).__name__)

@@ -178,8 +178,8 @@ def test_accumulation_weighs_each_token_alike():
     )
     tokens = np.random.default_rng(0).integers(0, 9, (2, 2, 12))
     batch = Batch(tokens[0], np.ones((2, 12), int), tokens[1], np.arange(12) < np.array([[12], [1]]))
-    weights = jax.jit(whole.initial_state)(0).weights
-    results = [jax.jit(each.gradients)(weights, batch, jax.random.key(0)) for each in (whole, split)]
+    state = jax.jit(whole.initial_state)(0, {})
+    results = [jax.jit(each.gradients)(state, batch, jax.random.key(0)) for each in (whole, split)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(np.asarray(a), np.asarray(b), atol=1e-5), *results)
     logits = jax.jit(lambda model: model(tokens[0]))(attnlab.build_model(model))
     expected = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1])[batch.scored].mean()

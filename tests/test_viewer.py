@@ -191,7 +191,7 @@ def test_the_command_reads_a_pair_or_translates(page, tmp_path, monkeypatch, cap
     model = tiny_model(shape="encoder_decoder", layers=1)
     monkeypatch.setattr("attnlab.cli.process.set_up", lambda: None)
     for name, value in {"model": model, "model_config": model.config, "tokenizer": BYTES}.items():
-        monkeypatch.setattr(Run, name, lambda _, value=value: value)
+        monkeypatch.setattr(Run, name, lambda *_, value=value: value)
     pairs, out = tmp_path / "pairs.jsonl", tmp_path / "new" / "page.html"
     pairs.write_text("\n".join(json.dumps({"source": text, "de": text[:23]}) for text in ("first", TEXT)))
     command = ["view", "--model=run", f"--out={out}"]

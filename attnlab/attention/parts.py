@@ -25,7 +25,8 @@ class Part:
     """Query `i` sees the keys `start[i] <= j < end[i]` that lie a multiple of `step` away from it.
 
     The range is clipped to the query's document. With `memory`, it indexes that instead, and the pattern itself must
-    keep documents apart. `reach` is an optional bound on the keys seen, which helps to choose block sizes.
+    keep documents apart. `reach` is an optional bound on the keys seen: it chooses block sizes, and is all that
+    decoding fetches.
     """
 
     start: Int[Array, "#batch #queries"] | int

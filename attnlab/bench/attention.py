@@ -91,7 +91,7 @@ class AttentionTrial:
 
 def _both_passes(attend: Attend, inputs: Inputs, d_out: Array) -> tuple:
     """The output, the entropy, dq, dk and dv."""
-    out, pull, entropy = jax.vjp(lambda *qkv: attend(Inputs(*qkv, inputs.segment_ids)), *inputs[:3], has_aux=True)
+    out, pull, entropy = jax.vjp(lambda q, k, v: attend(Inputs(q, k, v, inputs.segment_ids)), *inputs[:3], has_aux=True)
     return out, entropy, *pull(d_out)
 
 

@@ -19,6 +19,7 @@ from attnlab.data.sources import Source
 from attnlab.data.writer import RECORD, write_tokens
 from attnlab.evaluation.scores import Scorer
 from attnlab.models.build import build_model
+from attnlab.models.weights import weights_of
 from attnlab.storage.checkpoints import Saver
 from attnlab.storage.runs import Run
 from attnlab.testing import check_matches_reference
@@ -59,7 +60,7 @@ class TrainingTrial:
             with Saver(run.checkpoints, 1) as saver, Records(run, 0, None) as records:
                 self.trainer.run(records, saver, display, [], until=steps)
             lines = read_metrics(run)[1:]  # the first holds the warm-up
-        names = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
+        names: list[str] = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
         rates = {name: statistics.median(line[name] for line in lines) for name in names}
         step_ms = 1e3 * _tokens_a_step(self.plan) / rates["tokens_per_second"]
         return {"step_ms": step_ms, **rates, "peak_mb": self.trainer.memory_bytes / 1e6}
@@ -69,7 +70,7 @@ def _time_evaluation(plan: Plan) -> dict[str, Any]:
     """Scoring with entropy, on as many rows as eight steps train on."""
     training, model = plan.experiment.training, build_model(plan.experiment.model)
     scorer = Scorer(nnx.graphdef(model), sharding.make_mesh(training.mesh, training.pass_size))
-    weights, rows = nnx.to_pure_dict(nnx.state(model)), min(8 * training.batch_size, len(plan.training_rows))
+    weights, rows = weights_of(model), min(8 * training.batch_size, len(plan.training_rows))
     seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.pass_size, rows), _on_host)
     return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}
 

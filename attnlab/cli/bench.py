@@ -11,6 +11,7 @@ import jax
 from attnlab.attention import backends
 from attnlab.bench import pipeline
 from attnlab.bench.attention import AttentionTrial, ours
+from attnlab.bench.generation import time_generation
 from attnlab.bench.workloads import VARIANTS, Workload
 from attnlab.cli.config import Config, read_configs
 from attnlab.cli.flags import flag_statements
@@ -33,9 +34,11 @@ def run(options: argparse.Namespace) -> None:
     out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": report.machine()}
     try:
-        if set(options.only) - {"attention"}:
+        if set(options.only) - {"attention", "generation"}:
             logger.info("Timing %s.", " + ".join(files))
             results |= pipeline.time_parts(experiment, options.only)
+        if "generation" in options.only:
+            results["generation"] = time_generation(experiment, options.prompts, options.torch_python)
         if "attention" in options.only:
             results["attention"] = [_time_attention(workload, options.backend) for workload in workloads]
     except AssertionError as error:

@@ -26,11 +26,13 @@ from attnlab.cli.gin_files import (
     find_config,
     read_file,
 )
+from attnlab.cli.inherited import inherited_bindings
 from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, suggest
 from attnlab.models.config import Model
 from attnlab.storage.descriptions import BUILT_IN, conform, is_plugin, parameters
+from attnlab.storage.runs import open_model
 from attnlab.training.experiment import Experiment, Optimizer, Training
 
 KINDS: dict[str, type] = {**BUILT_IN, "Optimizer": Optimizer, "Training": Training}
@@ -42,10 +44,11 @@ def read_configs(names: Iterable[str | Path]) -> list[Statement]:
 
 
 class Config:
-    """configs/base.gin, then the statements. The last binding of a name holds."""
+    """configs/base.gin, the model that training starts from if any, then the statements. The last binding holds."""
 
     def __init__(self, statements: Iterable[Statement], kinds: Mapping[str, type] = KINDS) -> None:
-        statements = [*read_file(_BASE), *statements]
+        base = list(read_file(_BASE))
+        statements = [*base, *statements]
         self.modules = list(dict.fromkeys(each for each in statements if isinstance(each, ModuleType)))
         self.kinds = dict(kinds)
         for module in self.modules:
@@ -57,12 +60,14 @@ class Config:
         self.bindings = {binding.key: binding for binding in self.statements}
         self.read: dict[str, Any] = {}  # each key that was used, with its unevaluated value, defaults included
         self._check_names()
+        if binding := self.bindings.get("Training.start_from"):
+            self._inherit(binding, len(base))
 
     def experiment(self) -> Experiment:
         experiment = Experiment(*(self.build(kind.__name__) for kind in (Model, Data, Objective, Optimizer, Training)))
-        for key, value in vars(experiment.data.anchored()).items():
-            if value != getattr(experiment.data, key):
-                self.read[f"Data.{key}"] = value
+        for part in (experiment.data, experiment.training):
+            moved = {key: value for key, value in vars(part.anchored()).items() if value != getattr(part, key)}
+            self.read |= {f"{type(part).__name__}.{key}": value for key, value in moved.items()}
         return experiment
 
     def override[T](self, stored: T) -> T:
@@ -121,6 +126,11 @@ class Config:
         owners = dict.fromkeys(key.rpartition(".")[0] for key in self.read if key not in macros)
         groups += [_lines({k: v for k, v in self.read.items() if k.rpartition(".")[0] == owner}) for owner in owners]
         return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
+
+    def _inherit(self, binding: Binding, place: int) -> None:
+        if name := self._argument(binding, parameters(Training)["start_from"], "", ()):
+            self.statements[place:place] = map(self._with_full_name, inherited_bindings(open_model(name)))
+            self.bindings = {each.key: each for each in self.statements}
 
     @property
     def _base_macros(self) -> list[str]:

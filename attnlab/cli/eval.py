@@ -6,12 +6,7 @@ import itertools
 from pathlib import Path
 from typing import Any, cast
 
-import jax
-
-from attnlab.attention.backends import require_device
-from attnlab.cli.config import Config
-from attnlab.cli.flags import flag_statements
-from attnlab.cli.stored import open_run
+from attnlab.cli.stored import open_stored
 from attnlab.data.corpus import read_pairs
 from attnlab.data.loading import Objective, Text, load_splits, load_whole
 from attnlab.data.sources import Data
@@ -23,36 +18,37 @@ from attnlab.models.transformer import EncoderDecoder
 from attnlab.reports import evaluation as report
 from attnlab.reports.tables import to_json
 from attnlab.storage.descriptions import rebuild
-from attnlab.storage.runs import Run
+from attnlab.storage.runs import Run, open_model
+from attnlab.storage.stored import StoredModel
 
 SAMPLE_TOKENS = 16_384  # scored by --extrapolate and --heads, unless --tokens says otherwise
 TASK_EXAMPLES = 32
+PRETRAINED_SEQ_LEN = 1024
 
 
 def run(options: argparse.Namespace) -> None:
-    stored, config = open_run(options), Config(flag_statements(options))
-    manifest = stored.manifest()
-    model, data = (config.override(rebuild(manifest[part])) for part in ("model", "data"))
+    stored, model, config = open_stored(options)
+    run = stored if isinstance(stored, Run) else None
+    trained_on, trained = _defaults(stored)
+    data = config.override(trained_on)
     config.require_flags_read()
-    if data.tokenizer != manifest["data"]["tokenizer"]:
+    if data.tokenizer != trained_on.tokenizer:
         raise InputError("A trained model keeps its tokenizer: Data.tokenizer cannot be set here.")
-    require_device(model.backend, jax.devices()[0].device_kind)
     if options.extrapolate or options.tasks:
         require_long_context(model, options.rope_scaling)
     elif options.rope_scaling:
         raise InputError("--rope-scaling applies to --extrapolate and --tasks. Add one of them.")
-    trained: Objective = rebuild(manifest["objective"])
     scored = options.stride or (trained.scored and min(trained.scored, options.seq_len or trained.seq_len))
     objective = dataclasses.replace(trained, seq_len=options.seq_len or trained.seq_len, scored=scored)
     objective.stride(model)
-    other = options.compare and _comparable(Run(Path(options.compare).expanduser()), manifest)
+    other = options.compare and _comparable(open_model(options.compare), stored)
     if options.plots:
         Path(options.plots).mkdir(parents=True, exist_ok=True)
     evaluator = Evaluator(stored.model(model), stored.tokenizer(), objective, options.batch_size)
-    own_data = data == rebuild(manifest["data"]) and options.data is None
-    text = _validation_text(evaluator, data, manifest) if own_data else load_whole(data, model, evaluator.tokenizer)
+    own_data = data == trained_on and options.data is None
+    text = _validation_text(evaluator, data, run) if own_data else load_whole(data, model, evaluator.tokenizer)
 
-    results: dict[str, Any] = {"step": stored.latest_step(), **evaluator.score(text, options.tokens)}
+    results: dict[str, Any] = {"step": run and run.latest_step(), **evaluator.score(text, options.tokens)}
     sample = options.tokens or SAMPLE_TOKENS
     if model.shape == "encoder_decoder":
         results |= _translation(evaluator, text, data.validation() if own_data else data, options.tokens)
@@ -72,19 +68,24 @@ def run(options: argparse.Namespace) -> None:
             figure.savefig(Path(options.plots, f"{name}.png"), dpi=120)
 
 
-def _validation_text(evaluator: Evaluator, data: Data, manifest: dict[str, Any]) -> Text:
+def _defaults(stored: StoredModel) -> tuple[Data, Objective]:
+    if isinstance(stored, Run):
+        return rebuild(stored.manifest()["data"]), rebuild(stored.manifest()["objective"])
+    return Data(tokenizer=stored.tokenizer_name()), Objective(min(stored.model_config().max_length, PRETRAINED_SEQ_LEN))
+
+
+def _validation_text(evaluator: Evaluator, data: Data, run: Run | None) -> Text:
     splits = load_splits(data, evaluator.objective, evaluator.config, evaluator.tokenizer)
-    if splits.fingerprint != manifest["data_fingerprint"]:
+    if run and splits.fingerprint != run.manifest()["data_fingerprint"]:
         raise InputError("The run's data has changed, so its validation text is not known. Name a text with --data.")
     return splits.validation
 
 
-def _comparable(other: Run, manifest: dict[str, Any]) -> Run:
-    theirs = other.manifest()
-    if theirs["tokenizer"]["fingerprint"] != manifest["tokenizer"]["fingerprint"]:
-        raise InputError(f"{other.folder} has another tokenizer, so its distances do not compare.")
-    if theirs["model"]["shape"] != manifest["model"]["shape"]:
-        raise InputError(f"{other.folder} is another shape of model: {theirs['model']['shape']}.")
+def _comparable(other: StoredModel, stored: StoredModel) -> StoredModel:
+    if other.tokenizer().fingerprint != stored.tokenizer().fingerprint:
+        raise InputError(f"{other.name} has another tokenizer, so its distances do not compare.")
+    if (shape := other.model_config().shape) != stored.model_config().shape:
+        raise InputError(f"{other.name} is another shape of model: {shape}.")
     return other
 
 

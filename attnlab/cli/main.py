@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from attnlab.errors import InputError
 
+_MODEL = "a run folder, or a pretrained model's folder or Hub name"
+
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="attnlab", description="Long-context attention research on JAX and Flax.")
@@ -27,16 +29,22 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--config", action="append", required=required, metavar="FILE", help="gin; later files win")
         each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
         each.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
+        each.add_argument("--model", dest="start_from", metavar="NAME", help=f"start from this: {_MODEL}")
     for each in (train, sweep):
         each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
     train.add_argument("--profile", action="store_true", help="write a trace of five steps, under WORKDIR/profile")
     sweep.add_argument("--dry-run", action="store_true", help="check and list the arms, and stop")
     sweep.add_argument("--slurm", action="store_true", help="run each as a Slurm job, as Sweep.slurm describes")
 
-    parts, backends = ("attention", "training", "evaluation", "data"), ("auto", "pallas", "xla", "reference")
+    parts, backends = (
+        ("attention", "training", "evaluation", "generation", "data"),
+        ("auto", "pallas", "xla", "reference"),
+    )
     bench.add_argument("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     bench.add_argument("--out", default="runs/bench", metavar="FOLDER", help="for JSON and plots (default: runs/bench)")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
+    bench.add_argument("--torch-python", metavar="PATH", help="a Python with transformers, to time its generation too")
+    bench.add_argument("--prompts", nargs="+", type=positive, default=[32, 896], metavar="N", help="their lengths")
     alone = bench.add_argument_group("attention alone; the config serves the other parts")
     alone.add_argument("--variants", nargs="+", metavar="NAME", help="such as dense, window or strided (default: all)")
     alone.add_argument("--lengths", nargs="+", type=positive, default=[2048, 8192, 32768], metavar="N")
@@ -47,9 +55,14 @@ def parser() -> argparse.ArgumentParser:
     alone.add_argument("--backend", choices=backends, default="auto")
 
     evaluate = command("eval", "Score a trained model.")
-    evaluate.add_argument("--model", required=True, metavar="RUN", help="a run folder")
+    view = command("view", "Write a page that shows a model's attention on a text.")
+    generate = command("generate", "Continue a text, or with an encoder-decoder translate it.")
+    export = command("export", "Write a model as a folder that transformers loads.")
+    for each in (evaluate, view, generate, export):
+        each.add_argument("--model", required=True, metavar="NAME", help=_MODEL)
+        each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Model.backend=xla")
+
     evaluate.add_argument("--data", help="a file, a folder or a Hub name (default: the run's validation text)")
-    evaluate.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Data.field=body")
     evaluate.add_argument("--seq-len", type=positive, metavar="N", help="tokens of context (default: as trained)")
     evaluate.add_argument(
         "--stride", type=positive, metavar="N", help="targets scored in each window (default: as trained)"
@@ -68,17 +81,28 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--plots", metavar="FOLDER", help="write plots there")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
-    view = command("view", "Write a page that shows a model's attention on a text.")
-    view.add_argument("--model", required=True, metavar="RUN", help="a run folder")
     text = view.add_mutually_exclusive_group(required=True)
     text.add_argument("--data", help="a file, a folder or a Hub name")
     text.add_argument("--text", help="the text itself")
     view.add_argument("--document", type=positive, default=1, metavar="N", help="which of the data's (default: 1)")
-    view.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Data.field=body")
     view.add_argument("--target", metavar="TEXT", help="for an encoder-decoder (default: its own translation)")
     view.add_argument("--tokens", type=positive, metavar="N", help="keep only the first N tokens")
     view.add_argument("--focus", type=int, metavar="N", help="in a long text, the first query shown token to token")
     view.add_argument("--out", default="attention.html", metavar="FILE", help="default: attention.html")
+
+    generate.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="give several for a batch")
+    generate.add_argument("--prompt-file", action="append", default=[], metavar="FILE", help="a prompt, in UTF-8")
+    generate.add_argument("--tokens", type=positive, metavar="N", help="the most to add (default: 100)")
+    generate.add_argument("--temperature", type=float, metavar="T", help="sample (default: take the likeliest token)")
+    generate.add_argument("--top-k", type=positive, metavar="K", help="sample among the K likeliest")
+    generate.add_argument("--top-p", type=float, metavar="P", help="sample among the fewest that hold this share")
+    generate.add_argument("--seed", type=int, default=0, metavar="N")
+    generate.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
+    generate.add_argument("--stop-id", action="append", default=[], type=int, metavar="N", help="end before this token")
+    generate.add_argument("--cache", choices=("plain", "fp8", "host", "host-fp8"), default="plain")
+    generate.add_argument("--json", action="store_true", help="print a JSON list of prompts and texts")
+
+    export.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
     return top
 
 

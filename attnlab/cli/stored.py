@@ -1,13 +1,21 @@
-"""Opens a run for the commands that read one."""
+"""Opens a stored model for the commands that read one."""
 
 import argparse
-from pathlib import Path
 
-from attnlab.cli.gin_files import import_module
-from attnlab.storage.runs import Run
+import jax
+
+from attnlab.attention.backends import require_device
+from attnlab.cli.config import Config
+from attnlab.cli.flags import flag_statements
+from attnlab.models.config import Model
+from attnlab.storage.runs import open_model
+from attnlab.storage.stored import StoredModel
 
 
-def open_run(options: argparse.Namespace) -> Run:
-    for module in options.imports:
-        import_module(module)
-    return Run(Path(options.model).expanduser())
+def open_stored(options: argparse.Namespace) -> tuple[StoredModel, Model, Config]:
+    """--model, its description as --set changes it, and the flags, which the caller must see read."""
+    config = Config(flag_statements(options))
+    stored = open_model(options.model)
+    model = config.override(stored.model_config())
+    require_device(model.backend, jax.devices()[0].device_kind)
+    return stored, model, config

@@ -5,9 +5,7 @@ import itertools
 import logging
 from pathlib import Path
 
-from attnlab.cli.config import Config
-from attnlab.cli.flags import flag_statements
-from attnlab.cli.stored import open_run
+from attnlab.cli.stored import open_stored
 from attnlab.data import files
 from attnlab.data.sources import Data, Document, Source
 from attnlab.errors import InputError
@@ -17,20 +15,22 @@ logger = logging.getLogger(__name__)
 
 
 def run(options: argparse.Namespace) -> None:
-    stored, out = open_run(options), Path(options.out).expanduser()
+    out = Path(options.out).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name an .html file, not {options.out}.")
-    config = Config(flag_statements(options))
+    stored, model, config = open_stored(options)
     data, text, target = config.override(Data()), options.text, options.target
     config.require_flags_read()
     if options.data is not None:
         is_table = files.format_of(Path(options.data)) in files.TABLE_SUFFIXES
-        paired = is_table and target is None and stored.model_config().shape == "encoder_decoder"
+        paired = is_table and target is None and model.shape == "encoder_decoder"
         row = _read_row(Source(data, paired), options.document)
         text, target = row[0], "".join(row[1]) if paired else target
-    title = f"Attention of {stored.folder.resolve().name}" + (f" on {Path(options.data).name}" if options.data else "")
+    title = f"Attention of {Path(stored.name).resolve().name}" + (
+        f" on {Path(options.data).name}" if options.data else ""
+    )
     page = view(
-        stored.model(), stored.tokenizer(), text, target, tokens=options.tokens, focus=options.focus, title=title
+        stored.model(model), stored.tokenizer(), text, target, tokens=options.tokens, focus=options.focus, title=title
     )
     logger.info("Wrote %s (%.1f MB). Open it in a browser.", page.save(out), out.stat().st_size / 1e6)
 

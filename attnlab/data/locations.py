@@ -1,13 +1,14 @@
-"""Tells a local path from a name on the Hugging Face Hub."""
+"""Tells a local path from a name on the Hugging Face Hub, and fetches a model's files from there."""
 
 import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from attnlab.errors import InputError, suggest
+from attnlab.progress import console
 
 _FILE_ENDINGS = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
 
@@ -31,6 +32,22 @@ def existing_path(name: str, setting: str) -> Path:
     if not hint.startswith("Did you mean"):
         hint = "Give a file, a folder, or a Hub name in the form owner/name."
     raise InputError(f"{setting}: the path {path.absolute()} does not exist. {hint}")
+
+
+def download(name: str, files: list[str], revision: str | None = None) -> Path:
+    """A folder with those of these files that a Hub model has. Without a network, it is the last download."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    large = any(file.endswith(".safetensors") for file in files) and console.is_terminal
+    try:
+        with silenced("huggingface_hub"), nullcontext() if large else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+    except Exception as error:  # the Hub's client, its HTTP library and the disk each have their own kinds
+        raise InputError(
+            f"The path {name} does not exist, and the Hub gave no model of that name: {cause_of(error)}. "
+            "Check the name and the network, or give a folder."
+        ) from error
 
 
 @contextmanager

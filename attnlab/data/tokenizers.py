@@ -14,7 +14,7 @@ import xxhash
 from jaxtyping import Int
 from tokenizers import pre_tokenizers
 
-from attnlab.data.locations import cause_of, existing_path, is_hub_name, silenced
+from attnlab.data.locations import cause_of, download, existing_path, is_hub_name
 from attnlab.errors import InputError
 
 type Ids = Int[np.ndarray, "tokens"]
@@ -22,7 +22,7 @@ type Ids = Int[np.ndarray, "tokens"]
 # A long text is encoded in sections of about this many characters: the library needs over 100 bytes for each.
 SECTION = 1 << 15
 _CONTEXT = 256
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json")
 _USUAL_START_TOKENS = ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[CLS]")
 _ADDED_START_TOKEN = "<|start|>"
 
@@ -33,7 +33,9 @@ class Tokenizer(ABC):
     name: str
     vocab_size: int
     start_id: int
+    stop_ids: tuple[int, ...]  # they end a generated text
     fingerprint: str
+    opens_prompts = True  # a prompt gets the start token, as a document does
 
     def encode(self, text: str) -> Ids:
         return np.concatenate([np.empty(0, np.int32), *self.encode_stream([text])])
@@ -56,13 +58,18 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Writes the files, if any, from which `load_tokenizer` makes this tokenizer again, offline."""
+        """Writes the files from which `load_tokenizer`, or transformers, makes this tokenizer again, offline."""
+
+    def adds_start_by_itself(self) -> bool:
+        """Whether transformers would put the start token before a text."""
+        return True
 
 
 class ByteTokenizer(Tokenizer):
     name = fingerprint = "bytes"
     vocab_size = 257
     start_id = 256
+    stop_ids = (start_id,)
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
         encoded = [text.encode() for text in texts]
@@ -82,7 +89,19 @@ class ByteTokenizer(Tokenizer):
         ]
 
     def save(self, folder: Path) -> None:
-        """The name says it all, so there is nothing to write."""
+        # A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 on, in order.
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+        spellings = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(spellings, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        backend.add_special_tokens([_ADDED_START_TOKEN])
+        opening = [(_ADDED_START_TOKEN, self.start_id)]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            f"{_ADDED_START_TOKEN} $A", special_tokens=opening
+        )
+        HuggingFaceTokenizer(self.name, backend.to_str(), {"bos_token": _ADDED_START_TOKEN}).save(folder)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -103,6 +122,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._definition = definition
         self.name = name
         self.start_id = start_id
+        self.stop_ids = tuple(dict.fromkeys([*_find_stop_ids(self._backend, settings), start_id]))
+        self._kept_settings = {key: settings[key] for key in ("chat_template", "pad_token") if settings.get(key)}
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{start_id} {definition}".encode())
 
@@ -127,8 +148,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_bytes(self._definition.encode())
-        settings = {"bos_token": self._backend.id_to_token(self.start_id), "tokenizer_class": "PreTrainedTokenizerFast"}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        bos, eos = map(self._backend.id_to_token, (self.start_id, self.stop_ids[0]))
+        settings = {"bos_token": bos, "eos_token": eos, "tokenizer_class": "PreTrainedTokenizerFast"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings | self._kept_settings, indent=2))
+        ids = {"bos_token_id": self.start_id, "eos_token_id": self.stop_ids}
+        (folder / "generation_config.json").write_text(json.dumps(ids, indent=2))
+
+    def adds_start_by_itself(self) -> bool:
+        return self._backend.encode("a").ids[:1] == [self.start_id]
 
     def _encode(self, *texts: str) -> list[list[int]]:
         try:
@@ -174,40 +201,39 @@ def _break_special_spellings(backend: tokenizers.Tokenizer) -> None:
         )
 
 
+def _named_id(backend: tokenizers.Tokenizer, settings: dict[str, Any], role: str) -> int | None:
+    token, token_id = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
+    if isinstance(token, dict):
+        token = token.get("content")
+    if isinstance(token, str) and (named_id := backend.token_to_id(token)) is not None:
+        return named_id
+    return token_id if isinstance(token_id, int) and token_id >= 0 and backend.id_to_token(token_id) else None
+
+
 def _find_start_id(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> int | None:
     """BOS, else EOS, else CLS: as the settings name it, or else by its usual spelling."""
     for role in ("bos", "eos", "cls"):
-        token, token_id = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
-        if isinstance(token, dict):
-            token = token.get("content")
-        if isinstance(token, str) and (named_id := backend.token_to_id(token)) is not None:
+        if (named_id := _named_id(backend, settings, role)) is not None:
             return named_id
-        if isinstance(token_id, int) and token_id >= 0 and backend.id_to_token(token_id) is not None:
-            return token_id
     special = _special_tokens(backend)
     return next((special[token] for token in _USUAL_START_TOKENS if token in special), None)
 
 
-def _download(name: str) -> Path:
-    """A folder with the tokenizer's files of a Hub model. Without a network, it is the last download."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    try:
-        with silenced("huggingface_hub"), disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=["tokenizer.json", *_SETTINGS_FILES]))
-    except Exception as error:  # the Hub's client, its HTTP library and the disk each have their own kinds
-        raise InputError(
-            f"Data.tokenizer: the path {name} does not exist, and the Hub gave no model of that name: "
-            f"{cause_of(error)}. Check the name and the network, or give a folder that holds tokenizer.json."
-        ) from error
+def _find_stop_ids(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> list[int]:
+    listed = settings.get("eos_token_id")
+    ids = [*(listed if isinstance(listed, list) else [listed]), _named_id(backend, settings, "eos")]
+    return [each for each in ids if isinstance(each, int) and each >= 0]
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     """`name` is "bytes", a Hub model, a folder that holds tokenizer.json, or that file."""
     if name == "bytes":
         return ByteTokenizer()
-    path = _download(name) if is_hub_name(name) else existing_path(name, "Data.tokenizer (unless it is 'bytes')")
+    path = (
+        download(name, ["tokenizer.json", *_SETTINGS_FILES])
+        if is_hub_name(name)
+        else existing_path(name, "Data.tokenizer (unless it is 'bytes')")
+    )
     if path.is_dir():
         path /= "tokenizer.json"
     settings: dict[str, Any] = {}

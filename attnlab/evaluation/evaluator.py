@@ -22,6 +22,7 @@ from attnlab.models.build import abstract_model
 from attnlab.models.config import Model, as_tuple
 from attnlab.models.positions import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from attnlab.models.transformer import Transformer
+from attnlab.models.weights import weights_of
 
 MULTIPLES = (1, 2, 4, 8)
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -39,7 +40,7 @@ class Evaluator:
         self, model: Transformer, tokenizer: Tokenizer, objective: Objective, batch_size: int | None = None
     ) -> None:
         self.config, self.tokenizer, self.objective, self.batch_size = model.config, tokenizer, objective, batch_size
-        self.model, self.weights = model, nnx.to_pure_dict(nnx.state(model))
+        self.model, self.weights = model, weights_of(model)
         devices = jax.device_count()
         self.mesh = sharding.make_mesh({sharding.DATA: math.gcd(batch_size or devices, devices)})
         self._scorer = functools.cache(self._make_scorer)

@@ -55,12 +55,12 @@ def attend(problem: Problem, keep: int) -> Result:
 
 
 def _select(tiling: Tiling, bundle: Bundle, keep: int) -> Chosen:
-    def visit(step: Array, best: tuple[Array, Chosen]) -> tuple[Array, Chosen]:
+    def visit(step: Array, so_far: tuple[Array, Chosen]) -> tuple[Array, Chosen]:
         scores, keys = _shortlist(tiling.scores(bundle, step)[0], keep)
         scores, keys = (
-            jnp.concatenate(x, -1) for x in zip(best, (scores, keys + tiling.first_key(bundle, step)), strict=True)
+            jnp.concatenate(x, -1) for x in zip(so_far, (scores, keys + tiling.first_key(bundle, step)), strict=True)
         )
-        top, place = _top(scores, keep)
+        top, place = best(scores, keep)
         return top, jnp.take_along_axis(keys, place, axis=-1, mode="promise_in_bounds")
 
     shape = (*bundle.q.shape[:2], keep)
@@ -74,11 +74,11 @@ def _shortlist(scores: Float[Array, "*queries keys"], keep: int) -> tuple[Array,
     if keys < 4 * keep * group:
         return scores, jnp.broadcast_to(jnp.arange(keys), scores.shape)
     groups = scores.reshape(*queries, -1, group)
-    best = jnp.sort(_top(groups.max(axis=-1), keep)[1], axis=-1)[..., None]
-    shortlist = jnp.take_along_axis(groups, best, axis=-2, mode="promise_in_bounds")
-    return shortlist.reshape(*queries, -1), (best * group + jnp.arange(group)).reshape(*queries, -1)
+    chosen = jnp.sort(best(groups.max(axis=-1), keep)[1], axis=-1)[..., None]
+    shortlist = jnp.take_along_axis(groups, chosen, axis=-2, mode="promise_in_bounds")
+    return shortlist.reshape(*queries, -1), (chosen * group + jnp.arange(group)).reshape(*queries, -1)
 
 
-def _top(scores: Array, keep: int) -> tuple[Array, Array]:
+def best(scores: Array, keep: int) -> tuple[Array, Array]:
     """Stable, so that earlier keys win ties. Left alone, it would rank -0.0 under 0.0."""
     return lax.top_k(jnp.where(scores == 0, 0.0, scores), keep)

@@ -74,8 +74,8 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
 
     zeros = jnp.zeros(tiling.k.mT.shape, jnp.float32)
     d_bias = None if scoring.bias is None else jnp.zeros(scoring.bias.values.shape, jnp.float32)
-    per_query = map(tiling.bundle_per_query, (upstream.lse, upstream.delta))
-    inputs = (tiling.bundles, tiling.bundle(upstream.d_out), *per_query)
+    lse, delta = map(tiling.bundle_per_query, (upstream.lse, upstream.delta))
+    inputs = (tiling.bundles, tiling.bundle(upstream.d_out), lse, delta)
     (dk_t, dv_t, d_bias), dq = lax.scan(pull_bundle, (zeros, zeros, d_bias), inputs)
     dk, dv = (tiling.join(x.mT.astype(dtype), problem.k) for x in (dk_t * scoring.scale, dv_t))
     return Gradients(tiling.unbundle(dq), dk, dv, d_bias)

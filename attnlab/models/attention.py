@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention import backends
 from attnlab.attention.attend import Stats, evaluate
+from attnlab.attention.cache.layers import LayerCache, Room, new_cache
+from attnlab.attention.cache.rows import Rows
 from attnlab.attention.call import prepare
 from attnlab.attention.patterns import Causal, Full, Pattern
 from attnlab.models.config import Model
@@ -18,19 +21,19 @@ from attnlab.models.positions import Alibi, AlibiScores, Rope
 class Attention(nnx.Module):
     """Projections round `attend`. To make a new kind, subclass it and override `mix`."""
 
+    cacheable = True  # tokens meet only in one call of `attend`. A subclass must say so again
+
     def __init__(self, config: Model, pattern: Pattern | None = None, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.pattern = pattern or (Full() if config.shape == "encoder" else Causal())
-        self.query = linear(config, config.width, config.heads * config.head_width, rngs)
-        self.key = linear(config, config.width, config.key_heads * config.head_width, rngs)
-        self.value = linear(config, config.width, config.key_heads * config.head_width, rngs)
-        self.output = linear(config, config.heads * config.head_width, config.width, rngs, residual=True)
+        self.query = linear(config, "query", config.width, config.heads * config.head_width, rngs)
+        self.key = linear(config, "key", config.width, config.key_heads * config.head_width, rngs)
+        self.value = linear(config, "value", config.width, config.key_heads * config.head_width, rngs)
+        self.output = linear(config, "output", config.heads * config.head_width, config.width, rngs)
 
     def __call__(self, x: Float[Array, "batch queries width"], context: Context) -> tuple[Array, Stats]:
-        source = x if context.source is None else context.source
-        projected = (self.query(x), self.key(source), self.value(source))
-        q, k, v = (each.reshape(*each.shape[:2], -1, self.config.head_width) for each in projected)
-        out, stats = self.mix(q, k, v, context)
+        k, v = self._keys_and_values(x if context.source is None else context.source)
+        out, stats = self.mix(self.query(x).reshape(*x.shape[:2], self.config.heads, -1), k, v, context)
         return self.output(out.reshape(*x.shape[:2], -1)), stats
 
     def mix(
@@ -54,7 +57,27 @@ class Attention(nnx.Module):
         if isinstance(self.config.positions, Alibi):
             alibi, own = AlibiScores(q.shape[2]), options.get("score_mod")
             options["score_mod"] = alibi if own is None else lambda s, *where: alibi(own(s, *where), *where)
+        if context.cache is not None:
+            return context.cache.attend(q, k, v, pattern, self.config.backend, **options)
         options |= {"segment_ids": context.segment_ids, "query_segment_ids": context.query_segment_ids}
         call = prepare(q, k, v, pattern, **options)
         out, stats = evaluate(call, backends.choose(self.config.backend, call), True)
         return out, stats if context.probe is None else stats._replace(observed=context.probe(call, stats))
+
+    def new_cache(self, room: Room) -> LayerCache:
+        """A subclass may attend with another pattern than its own, so it keeps every token."""
+        return new_cache(room, self.blank_keys(room, 1), self.pattern if type(self) is Attention else None)
+
+    def cache_of(self, source: Float[Array, "batch keys width"], room: Room) -> LayerCache:
+        """For cross-attention, which projects its source once."""
+        cache = self.new_cache(room)
+        cache.write(Rows.of(*self._keys_and_values(source), "fp8" in room.kind), cache.length)
+        cache.length += source.shape[1]
+        return cache
+
+    def blank_keys(self, room: Room, count: int) -> Float[Array, "batch count kv_heads dim"]:
+        return jnp.zeros((len(room.padding), count, self.config.key_heads, self.config.head_width), self.config.dtype)
+
+    def _keys_and_values(self, source: Float[Array, "batch keys width"]) -> tuple[Array, Array]:
+        shape = *source.shape[:2], self.config.key_heads, self.config.head_width
+        return self.key(source).reshape(shape), self.value(source).reshape(shape)

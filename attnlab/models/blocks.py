@@ -70,10 +70,11 @@ class Stack(nnx.Module):
 
     def run(self, layers: range, x: Array, *contexts: Context, key: PRNGKeyArray | None) -> tuple[Array, list[Stats]]:
         call, statistics = Block.__call__, []
-        if self.config.remat:  # attention's output is small, and at long contexts by far the dearest to make again
+        if self.config.remat and contexts[0].cache is None:
+            # Attention's output is small, and at long contexts by far the dearest to make again.
             call = jax.checkpoint(call, policy=jax.checkpoint_policies.save_only_these_names(SAVED))
         for index in layers:
-            x, stats = call(self.blocks[index], x, contexts, subkey(key, index))
+            x, stats = call(self.blocks[index], x, [each.of_layer(index) for each in contexts], subkey(key, index))
             statistics += stats
         return x, statistics
 

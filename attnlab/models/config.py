@@ -13,7 +13,13 @@ from attnlab.attention.documents import Queries
 from attnlab.attention.patterns import Causal, Full, Pattern, Prefix
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.positions import Alibi, Learned, Positions, Rope, Sinusoidal
-from attnlab.models.variants import LayerAttention, Linformer, Perceiver
+from attnlab.models.variants import LayerAttention, Linformer, Lora, Perceiver, Projection
+
+_BIASED = {
+    "qkv": ("query", "key", "value"),
+    "attention": ("query", "key", "value", "output"),
+    "mlp": ("gate", "up", "down"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +44,13 @@ class Model:
     norm_first: bool = True  # False: after the residual sum
     norm_epsilon: float = 1e-5
     activation: Literal["swiglu", "gelu"] = "swiglu"
-    bias: bool = False
+    bias: bool | Literal["qkv", "attention", "mlp"] = False  # of all projections, or of only these
     tie_embeddings: bool = True
     dropout: float = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"  # of the computation; weights are float32
     remat: bool = False
     backend: Backend = "auto"
+    lora: Lora | None = None
 
     def __post_init__(self) -> None:
         sizes = ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "vocab_size", "encoder_layers")
@@ -70,6 +77,9 @@ class Model:
         lengths = [spec.length - 1 for spec in _patterns(self.attention) if isinstance(spec, Prefix)]
         return 0 if self.shape == "encoder" else max([0, *lengths])
 
+    def has_bias(self, projection: Projection) -> bool:
+        return projection in _BIASED[self.bias] if isinstance(self.bias, str) else self.bias
+
     def encoder(self) -> "Model":
         """The first half of an encoder-decoder."""
         layers, attention = self.encoder_layers or self.layers, self.encoder_attention
@@ -89,6 +99,8 @@ class Model:
             yield f"Model.heads ({self.heads}) must divide Model.width ({self.width}), unless Model.head_dim is set."
         if self.heads % self.key_heads:
             yield f"Model.kv_heads ({self.kv_heads}) must divide Model.heads ({self.heads})."
+        if self.lora and "gate" in self.lora.targets and self.activation != "swiglu":
+            yield "Lora.targets has 'gate', and only a SwiGLU model has that projection."
         if not 0 <= self.dropout < 1:
             yield f"Model.dropout must be at least 0 and less than 1, not {self.dropout}."
         for name, entries in (("attention", attention), ("positions", positions)):

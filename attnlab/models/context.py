@@ -28,12 +28,16 @@ class Context:
     query_segment_ids: Int[Array, "batch queries"] | None = None
     source: Float[Array, "batch keys width"] | None = None  # gives the keys and values, if the layer's input does not
     probe: Probe | None = static(default=None)  # its result is returned as Stats.observed
+    cache: Any = None  # in generation: a stack's list of caches, and for a layer its own
 
     @classmethod
     def of(cls, length: int, segment_ids: Int[Array, "batch length"] | None, probe: Probe | None = None) -> "Context":
         """For self-attention."""
         positions = jnp.arange(length)[None] if segment_ids is None else positions_in_documents(segment_ids)
         return cls(segment_ids, positions, positions, probe=probe)
+
+    def of_layer(self, index: int) -> "Context":
+        return self if self.cache is None else dataclasses.replace(self, cache=self.cache[index])
 
     def reading(self, other: "Context", source: Float[Array, "batch keys width"]) -> "Context":
         """For cross-attention from this sequence to another. Documents pair up by their ids."""

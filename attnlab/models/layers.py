@@ -1,5 +1,6 @@
 """The small layers."""
 
+import functools
 import math
 
 import jax
@@ -10,7 +11,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attnlab.errors import InputError
 from attnlab.models.config import Model
+from attnlab.models.lora import AdaptedLinear
 from attnlab.models.positions import Learned, Sinusoidal
+from attnlab.models.variants import Projection
 
 
 def initial_scale(fan_in: int) -> float:
@@ -18,10 +21,12 @@ def initial_scale(fan_in: int) -> float:
     return 0.55 / math.sqrt(fan_in)
 
 
-def linear(config: Model, inputs: int, outputs: int, rngs: nnx.Rngs, *, residual: bool = False) -> nnx.Linear:
+def linear(config: Model, name: Projection, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
     """One that writes to the residual stream starts smaller, so that the stream's size does not grow with depth."""
-    init = nnx.initializers.normal(initial_scale(inputs) / (math.sqrt(2 * config.layers) if residual else 1))
-    return nnx.Linear(inputs, outputs, use_bias=config.bias, dtype=config.dtype, kernel_init=init, rngs=rngs)
+    shrink = math.sqrt(2 * config.layers) if name in ("output", "down") else 1
+    init = nnx.initializers.normal(initial_scale(inputs) / shrink)
+    kind = functools.partial(AdaptedLinear, config.lora) if config.lora and name in config.lora.targets else nnx.Linear
+    return kind(inputs, outputs, use_bias=config.has_bias(name), dtype=config.dtype, kernel_init=init, rngs=rngs)
 
 
 def norm(config: Model, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
@@ -52,9 +57,10 @@ def require_length(config: Model, length: int, what: str) -> None:
 
 class Mlp(nnx.Module):
     def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
-        self.gate = linear(config, config.width, config.hidden_width, rngs) if config.activation == "swiglu" else None
-        self.up = linear(config, config.width, config.hidden_width, rngs)
-        self.down = linear(config, config.hidden_width, config.width, rngs, residual=True)
+        width, hidden = config.width, config.hidden_width
+        self.gate = linear(config, "gate", width, hidden, rngs) if config.activation == "swiglu" else None
+        self.up = linear(config, "up", width, hidden, rngs)
+        self.down = linear(config, "down", hidden, width, rngs)
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         return self.down(jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x))

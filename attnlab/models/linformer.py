@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from attnlab.attention.attend import Stats
+from attnlab.attention.cache.layers import LayerCache, Room, new_cache
 from attnlab.attention.documents import Queries
 from attnlab.attention.parts import Memory, Part
 from attnlab.attention.patterns import Window
@@ -19,7 +21,18 @@ from attnlab.models.layers import require_length
 from attnlab.models.variants import Linformer
 
 
+class _Kept(NamedTuple):
+    """What the causal form caches beside its window."""
+
+    k: Float[Array, "batch chunk kv_heads dim"]  # the last tokens, before RoPE
+    v: Float[Array, "batch chunk kv_heads dim"]
+    summary_k: Float[Array, "batch summaries kv_heads dim"]
+    summary_v: Float[Array, "batch summaries kv_heads dim"]
+
+
 class LinformerAttention(Attention):
+    cacheable = True
+
     def __init__(self, config: Model, spec: Linformer, *, rngs: nnx.Rngs, earlier: Sequence[nnx.Module] = ()) -> None:
         super().__init__(config, rngs=rngs)
         self.spec = spec
@@ -56,20 +69,52 @@ class LinformerAttention(Attention):
         return out * validity[..., None].astype(out.dtype), stats
 
     def _mix_chunks(self, q: Array, k: Array, v: Array, e: Array, f: Array, context: Context) -> tuple[Array, Stats]:
+        part = (self._summaries if context.cache is None else self._cached_summaries)(k, v, e, f, context)
+        return self.attend(q, self.rotate(k, context.positions), v, _Summaries(part, Window(self.spec.window)), context)
+
+    def _summaries(self, k: Array, v: Array, e: Array, f: Array, context: Context) -> Part:
         (batch, length), chunk, rows = k.shape[:2], self.spec.chunk, self.spec.row_count
         positions = jnp.broadcast_to(context.positions, (batch, length))
         finished = jnp.cumsum(positions % chunk == chunk - 1, axis=1)  # chunks so far in the row
         # Each chunk's last token. Slots that no chunk fills point at the row's end, and no query sees them.
         wanted = jnp.arange(max(length // chunk, 1)) + 1
         last = jnp.minimum(jax.vmap(jnp.searchsorted, (0, None))(finished, wanted), length - 1)
-        row = jnp.arange(batch)[:, None]
-        members = jnp.maximum(last[..., None] + jnp.arange(1 - chunk, 1), 0)
-        keys, values = (_project(weights[None, None], x[row[..., None], members]) for weights, x in ((e, k), (f, v)))
-        last = jnp.repeat(last, rows, axis=1)
-        memory = Memory(self.rotate(keys, positions[row, last]), values, last)
-        part = Part((finished - (positions + 1) // chunk) * rows, finished * rows, memory=memory)
-        pattern = _Summaries(part, Window(self.spec.window))
-        return self.attend(q, self.rotate(k, context.positions), v, pattern, context)
+        keys, values = self._summarise(k, v, e, f, last, jnp.take_along_axis(positions, last, axis=1))
+        memory = Memory(keys, values, jnp.repeat(last, rows, axis=1))
+        return Part((finished - (positions + 1) // chunk) * rows, finished * rows, memory=memory)
+
+    def _cached_summaries(self, k: Array, v: Array, e: Array, f: Array, context: Context) -> Part:
+        """Writes every chunk that the new tokens could finish. One that they do not is unseen, and written again."""
+        cache, chunk, rows, count = context.cache, self.spec.chunk, self.spec.row_count, k.shape[1]
+        kept, first = cache.extra, cache.length - cache.padding  # the first new token's position, or less in padding
+        k, v = (jnp.concatenate(pair, axis=1) for pair in ((kept.k, k), (kept.v, v)))
+        chunks = jnp.maximum(first, 0) // chunk + jnp.arange(-(-count // chunk))
+        ends = (chunks + 1) * chunk - 1
+        new = self._summarise(k, v, e, f, jnp.minimum(ends - first, count - 1) + chunk, ends)
+        slots = jnp.arange(len(k))[:, None], (chunks[..., None] * rows + jnp.arange(rows)).reshape(len(k), -1)
+        keys, values = (old.at[slots].set(each, mode="drop") for old, each in zip(kept[2:], new, strict=True))
+        cache.extra = _Kept(k[:, count:], v[:, count:], keys, values)
+        places = cache.padding + (jnp.arange(keys.shape[1]) // rows + 1) * chunk - 1
+        return Part(0, (context.positions + 1) // chunk * rows, memory=Memory(keys, values, places))
+
+    def _summarise(
+        self, k: Array, v: Array, e: Array, f: Array, last: Int[Array, "batch chunks"], positions: Array
+    ) -> tuple[Array, Array]:
+        """Of the chunks that end at the indices `last`, which have those positions."""
+        members = (
+            jnp.arange(len(k))[:, None, None],
+            jnp.maximum(last[..., None] + jnp.arange(1 - self.spec.chunk, 1), 0),
+        )
+        keys, values = (_project(weights[None, None], x[members]) for weights, x in ((e, k), (f, v)))
+        return self.rotate(keys, jnp.repeat(positions, self.spec.row_count, axis=1)), values
+
+    def new_cache(self, room: Room) -> LayerCache:
+        """It is small, and stays on the device."""
+        on_device = room._replace(kind="fp8" if "fp8" in room.kind else "plain")
+        cache = new_cache(on_device, self.blank_keys(room, 1), Window(self.spec.window))
+        counts = self.spec.chunk, max(room.capacity // self.spec.chunk, 1) * self.spec.row_count
+        cache.extra = _Kept(*(self.blank_keys(room, count) for count in counts for _ in "kv"))
+        return cache
 
 
 @dataclasses.dataclass(frozen=True)

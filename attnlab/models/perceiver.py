@@ -31,7 +31,7 @@ class PerceiverAR(Transformer):
         source = self.stack.blocks[0].norms[0](x) if self.config.norm_first else x
         reading = dataclasses.replace(context, query_positions=positions, source=source)
         segment_ids = None if context.segment_ids is None else context.segment_ids[:, first:]
-        among_latents = Context(segment_ids, positions, positions, probe=context.probe)
+        among_latents = Context(segment_ids, positions, positions, probe=context.probe, cache=context.cache)
         x, read = self.stack.run(range(1), x[:, first:], reading, key=key)
         x, rest = self.stack.run(range(1, self.config.layers), x, among_latents, key=key)
         return Output(self.stack.finish(x), numbered("layer_{}", read + rest))

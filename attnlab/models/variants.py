@@ -1,8 +1,8 @@
-"""Descriptions of the attention variants that are more than a pattern."""
+"""Descriptions of the attention variants that are more than a pattern, and of adapters."""
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Literal, get_args
 
 from attnlab.attention.patterns import Pattern
 from attnlab.errors import InputError, require_at_least
@@ -49,6 +49,28 @@ class Perceiver:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "latents")
+
+
+Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    """Adapters of this rank on these projections of every layer. The weights that training starts from stay frozen."""
+
+    rank: int = 8
+    alpha: float = 16.0
+    targets: tuple[Projection, ...] = ("query", "value")
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "rank")
+        require_at_least(1e-30, self, "alpha")
+        if not self.targets or not set(self.targets) <= set(get_args(Projection)):
+            raise InputError(f"Lora.targets must list some of {', '.join(get_args(Projection))}, not {self.targets}.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 # One layer's attention. A user's own is a Flax module class, or a partial of one, that takes (config, *, rngs).

@@ -21,6 +21,9 @@ HEADINGS = {
     "model_tflops": "model TFLOP/s",
     "mfu": "MFU",
     "batch_tokens_per_second": "batches, tokens/s",
+    "prefill_ms": "prefill, ms",
+    "decode_tokens_per_second": "decoding, tokens/s",
+    "same_tokens": "same tokens",
     "text_mb": "text, MB",
     "tokenising_mb_per_second": "tokenising, MB/s",
 }

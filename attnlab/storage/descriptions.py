@@ -23,7 +23,7 @@ from attnlab.models.config import Model
 BUILT_IN: dict[str, type] = {
     kind.__name__: kind
     for kind in (
-        *(Model, Data, Objective, variants.Linformer, variants.Perceiver),
+        *(Model, Data, Objective, variants.Linformer, variants.Perceiver, variants.Lora),
         *(patterns.Full, patterns.Causal, patterns.Window, patterns.Strided),
         *(patterns.Dilated, patterns.Prefix, patterns.TopK),
         *typing.get_args(positions.Positions),

@@ -10,25 +10,31 @@ from typing import Any
 
 import filelock
 import jax
-from flax import nnx
+import numpy as np
+import xxhash
 
-from attnlab.data.tokenizers import Tokenizer, load_tokenizer
+from attnlab.data.locations import is_hub_name
+from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
-from attnlab.models.build import abstract_model
 from attnlab.models.config import Model
 from attnlab.models.transformer import Transformer
+from attnlab.models.weights import Weights, by_path, joined, weight_shapes, without
 from attnlab.storage import checkpoints
 from attnlab.storage.descriptions import rebuild
+from attnlab.storage.hugging_face.pretrained import CONFIG, Pretrained
+from attnlab.storage.stored import StoredModel
 
 FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the items of a checkpoint
 
 
 @dataclasses.dataclass
-class Run:
+class Run(StoredModel):
     folder: Path
+    step: int | None = None  # of the weights. None: the newest
 
     def __post_init__(self) -> None:
+        self.name = str(self.folder)
         self.manifest_file = self.folder / "model.json"
         self.config_file = self.folder / "config.gin"
         self.metrics_file = self.folder / "metrics.jsonl"
@@ -39,7 +45,11 @@ class Run:
 
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_file.is_file():
-            reason = "it has no model.json" if self.folder.exists() else "it does not exist"
+            reason = (
+                f"it has no model.json, nor the {CONFIG} of a pretrained model"
+                if self.folder.exists()
+                else "it does not exist"
+            )
             raise InputError(f"{self.folder} is not a run folder: {reason}.")
         try:
             manifest = json.loads(self.manifest_file.read_bytes())
@@ -79,33 +89,64 @@ class Run:
         replace_text(self.manifest_file, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
         if config is not None:
             replace_text(self.config_file, config)
-        if self.latest_step() is None:
+        if self.latest_step() is None and tokenizer.name != "bytes":
             tokenizer.save(self.tokenizer_folder)
 
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(
-            "bytes" if self.manifest()["tokenizer"]["name"] == "bytes" else str(self.tokenizer_folder)
-        )
+    def tokenizer_name(self) -> str:
+        return "bytes" if self.manifest()["tokenizer"]["name"] == "bytes" else str(self.tokenizer_folder.resolve())
 
     def model_config(self) -> Model:
         return rebuild(self.manifest()["model"])
 
-    def model(self, config: Model | None = None) -> Transformer:
-        """The newest weights. `config` may differ from the stored one in anything that leaves them as they are."""
-        stored = nnx.to_pure_dict(nnx.state(abstract_model(self.model_config())))
-        structure, wanted = nnx.split(abstract_model(config or self.model_config()))
-        if nnx.to_pure_dict(wanted) != stored:
-            raise InputError(f"Those settings need other weights than {self.folder} has.")
-        if (step := self.latest_step()) is None:
+    def revision(self) -> int:
+        if (step := self.step or self.latest_step()) is None:
             raise InputError(f"{self.folder} has no checkpoint yet.")
+        return step
+
+    def weights(self) -> Weights:
+        step, frozen = self.revision(), self.frozen_weights()
+        shapes = without(weight_shapes(self.model_config()), by_path(frozen))
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        return nnx.merge(structure, checkpoints.restore(self.checkpoints, step, WEIGHTS, stored, here))
+        return joined(frozen, checkpoints.restore(self.checkpoints, step, WEIGHTS, shapes, here))
+
+    def frozen_weights(self) -> Weights:
+        """A LoRA run saves only what it trains. The rest is read from where it started, and must not have changed."""
+        if self.model_config().lora is None:
+            return {}
+        start = self.manifest()["start"]
+        try:
+            base = open_model(start["name"], start["revision"])
+            weights = base.weights()
+        except InputError as error:
+            raise InputError(f"{self.folder} holds only adapters, and needs {start['name']}. {error}") from error
+        if fingerprint(weights) != start["fingerprint"]:
+            raise InputError(f"{self.folder} holds adapters for {start['name']}, whose weights have since changed.")
+        return base.merged(weights)
 
 
-def load(folder: str | os.PathLike) -> tuple[Transformer, Tokenizer]:
-    """The Flax model of a run's newest checkpoint, and its tokenizer."""
-    run = Run(Path(folder).expanduser())
-    return run.model(), run.tokenizer()
+def open_model(name: str | os.PathLike, revision: Any = None) -> StoredModel:
+    """A run folder, a folder that transformers wrote, or a model on the Hub."""
+    folder = Path(name).expanduser()
+    if isinstance(name, str) and is_hub_name(name):
+        return Pretrained(name, on_hub=True, revision=revision)
+    run = Run(folder, revision)
+    return Pretrained(str(folder.resolve())) if (folder / CONFIG).is_file() and not run.manifest_file.exists() else run
+
+
+def load(name: str | os.PathLike, **changes: Any) -> tuple[Transformer, Tokenizer]:
+    """The Flax model and the tokenizer of whatever `open_model` takes.
+
+    `changes` are fields of `Model` that leave the weights as they are, such as attention=Window(256).
+    """
+    stored = open_model(name)
+    return stored.model(dataclasses.replace(stored.model_config(), **changes)), stored.tokenizer()
+
+
+def fingerprint(weights: Weights) -> str:
+    digest = xxhash.xxh3_128()
+    for each in jax.tree.leaves(weights):
+        digest.update(np.ascontiguousarray(each).data)
+    return digest.hexdigest()
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """Everything that describes a training run."""
 
 import dataclasses
+from pathlib import Path
 from typing import Literal
 
 import jax
@@ -11,6 +12,8 @@ from attnlab.data.sources import Data
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.config import Model
 from attnlab.sharding import DATA
+
+_NOT_COUNTS = ("start_from", "seed", "mesh", "peak_tflops")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Optimizer:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
+    start_from: str | None = None  # a run folder or a pretrained model. None: random weights
     steps: int = 1000
     batch_size: int = 16  # sequences a step, over all devices and all accumulated passes
     accumulation: int = 1  # passes a step
@@ -67,7 +71,7 @@ class Training:
     mesh: dict[str, int] = dataclasses.field(default_factory=dict)  # empty: data-parallel over all devices
 
     def __post_init__(self) -> None:
-        counts = [field.name for field in dataclasses.fields(self) if field.name not in ("seed", "mesh", "peak_tflops")]
+        counts = [field.name for field in dataclasses.fields(self) if field.name not in _NOT_COUNTS]
         require_at_least(1e-6, self, "peak_tflops")
         require_at_least(1, self, *counts)
         for name in ("seed", "steps"):
@@ -79,6 +83,11 @@ class Training:
             )
         if self.batch_size % self.accumulation:
             raise InputError(f"Training.accumulation ({self.accumulation}) must divide BATCH_SIZE ({self.batch_size}).")
+
+    def anchored(self) -> "Training":
+        """With an absolute path, so that a stored description works from any folder."""
+        path = Path(self.start_from or "").expanduser()
+        return dataclasses.replace(self, start_from=str(path.resolve())) if self.start_from and path.exists() else self
 
     @property
     def pass_size(self) -> int:
@@ -95,5 +104,7 @@ class Experiment:
 
     def __post_init__(self) -> None:
         self.objective.stride(self.model)
+        if self.model.lora and not self.training.start_from:
+            raise InputError("Model.lora adapts a trained model. Name one with --model.")
         if self.objective.task is not None and (source := self.data.source or self.data.validation_source):
             raise InputError(f"Objective.task makes its own data, so {source} would not be read.")

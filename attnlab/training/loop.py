@@ -27,6 +27,7 @@ from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
 from attnlab.training.records import Records
 from attnlab.training.signals import Stopped, stop_requests
+from attnlab.training.start import read_start
 from attnlab.training.step import Metrics, State, Stepper, memory_bytes
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
         logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
         with jax.set_mesh(mesh), Display(step, training.steps) as display:
             trainer = Trainer(plan, mesh, run, step)
-            run.write(plan.manifest(), config, plan.tokenizer)
+            run.write(plan.manifest() | {"start": trainer.start_record}, config, plan.tokenizer)
             saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints)
             with stop_requests() as stops, saver, Records(run, step, config) as records:
                 advance = functools.partial(trainer.run, records, saver, display, stops)
@@ -75,12 +76,15 @@ class Trainer:
         self.plan, self.mesh, self.step, self.stopped = plan, mesh, step, False
         self.training, stepper = plan.experiment.training, Stepper(plan.experiment)
         seed, everywhere = np.int32(self.training.seed), sharding.replicated(mesh)
-        initialise = jax.jit(stepper.initial_state, out_shardings=everywhere)
+        start, self.start_record = read_start(plan.start, self.training.start_from, run, step)
+        start = jax.device_put(start, everywhere)
+        initialise = jax.jit(stepper.initial_state, donate_argnums=1, out_shardings=everywhere)
         if step:
-            items = zip((WEIGHTS, OPTIMIZER), initialise.eval_shape(seed), strict=True)
-            self.state = State(*(checkpoints.restore(run.checkpoints, step, *item, everywhere) for item in items))
+            items = zip((WEIGHTS, OPTIMIZER), initialise.eval_shape(seed, start), strict=False)
+            weights, moments = (checkpoints.restore(run.checkpoints, step, *item, everywhere) for item in items)
+            self.state = State(weights, moments, start)
         else:
-            self.state = initialise(seed)
+            self.state = initialise(seed, start)
         jitted = jax.jit(stepper.step, donate_argnums=0, out_shardings=everywhere)
         self.advance = jitted.lower(*self._arguments()).compile()
         self.memory_bytes = memory_bytes(self.advance)
@@ -142,11 +146,11 @@ class Trainer:
 
     def _validate(self, records: Records) -> dict[str, float]:
         limit = math.ceil(self.training.validation_tokens / self.plan.experiment.objective.seq_len)
-        scores = self.scorer(self.state.weights, self.plan.validation_rows, self.training.pass_size, limit)
+        scores = self.scorer(self.state.all_weights, self.plan.validation_rows, self.training.pass_size, limit)
         values = {name: getattr(scores, name) for name in ("loss", "bits_per_byte", "accuracy")}
         records.scalars(self.step, {f"validation/{name}": value for name, value in values.items()})
         records.entropy_picture(self.step, scores.layers, scores.heads)
         sample = next(evaluation_batches(self.plan.validation_rows, 1, 1))
-        records.picture(self.step, "attention_maps/layers_by_heads", self.map_drawer(self.state.weights, sample))
+        records.picture(self.step, "attention_maps/layers_by_heads", self.map_drawer(self.state.all_weights, sample))
         logger.info("Step %d  validation loss %.3f, %.3f bits per byte", self.step, scores.loss, scores.bits_per_byte)
         return {f"validation_{name}": value for name, value in values.items()}

@@ -18,8 +18,10 @@ from attnlab.models.build import abstract_model, count_parameters
 from attnlab.models.config import Model
 from attnlab.models.layers import logits
 from attnlab.storage.descriptions import OBJECT, describe
-from attnlab.storage.runs import Run
+from attnlab.storage.runs import Run, open_model
+from attnlab.storage.stored import StoredModel
 from attnlab.training.experiment import Experiment, Training
+from attnlab.training.start import require_fit
 from attnlab.training.throughput import product_flops
 
 # What a continued run may change. Data is compared by its fingerprint, so that files may move.
@@ -27,7 +29,7 @@ _FREE = {
     "model": {"backend", "remat"},
     "objective": set(),
     "optimizer": set(),
-    "training": {field.name for field in dataclasses.fields(Training)} - {"batch_size", "seed"},
+    "training": {field.name for field in dataclasses.fields(Training)} - {"batch_size", "seed", "start_from"},
 }
 
 
@@ -38,6 +40,7 @@ class Plan:
     training_rows: Rows
     validation_rows: Rows
     data_fingerprint: str
+    start: StoredModel | None
     parameters: int
     backends: list[str]
     products: int  # FLOPs of one row's forward pass, outside attention
@@ -46,12 +49,15 @@ class Plan:
     def of(cls, experiment: Experiment) -> "Plan":
         tokenizer = load_tokenizer(experiment.data.tokenizer)
         model, objective = with_vocabulary(experiment.model, tokenizer), experiment.objective
+        training = experiment.training.anchored()
+        if start := open_model(training.start_from) if training.start_from else None:
+            require_fit(start, model, tokenizer)
         traced = trace_model(model, objective.seq_len)
         splits = load_splits(experiment.data, objective, model, tokenizer)
         rows = objective.rows(splits.training, model, tokenizer, training=True)
         validation = objective.rows(splits.validation, model, tokenizer)
-        experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored())
-        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, *traced)
+        experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored(), training=training)
+        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, start, *traced)
 
     def batch(self, step: int) -> Batch:
         training = self.experiment.training

@@ -13,12 +13,18 @@ from attnlab.data.batches import Batch
 from attnlab.evaluation.heads import HeadSums, sum_heads
 from attnlab.evaluation.losses import read_batch, total_loss
 from attnlab.models.build import abstract_model, build_model
+from attnlab.models.weights import Weights, by_path, joined, weights_of, without
 from attnlab.training.experiment import Experiment
 
 
 class State(NamedTuple):
-    weights: dict[str, Any]
+    weights: Weights  # those that are trained
     optimizer: optax.OptState
+    frozen: Weights
+
+    @property
+    def all_weights(self) -> Weights:
+        return joined(self.frozen, self.weights)
 
 
 class Metrics(NamedTuple):
@@ -37,29 +43,33 @@ class Stepper:
         self.optimizer = experiment.optimizer.build(experiment.training.steps)
         self.schedule = experiment.optimizer.schedule(experiment.training.steps)
 
-    def initial_state(self, seed: Int[Array, ""]) -> State:
-        weights = nnx.to_pure_dict(nnx.state(build_model(self.config, jax.random.key(seed))))
-        return State(weights, self.optimizer.init(weights))
+    def initial_state(self, seed: Int[Array, ""], start: Weights) -> State:
+        """What `start` lacks is drawn at random. With adapters, only that is trained."""
+        frozen, fresh = start if self.config.lora else {}, weights_of(build_model(self.config, jax.random.key(seed)))
+        weights = without(joined(fresh, start), by_path(frozen))
+        return State(weights, self.optimizer.init(weights), frozen)
 
     def step(self, state: State, batch: Batch, seed: Int[Array, ""], index: Int[Array, ""]) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(~seed), index)  # not the key that made the weights
-        loss, gradients, heads, pairs = self.gradients(state.weights, batch, key)
+        loss, gradients, heads, pairs = self.gradients(state, batch, key)
         updates, moments = self.optimizer.update(gradients, state.optimizer, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)
         norms = optax.tree.norm(gradients), optax.tree.norm(weights)
-        return State(weights, moments), Metrics(loss, jnp.asarray(self.schedule(index)), *norms, heads, pairs)
+        return State(weights, moments, state.frozen), Metrics(
+            loss, jnp.asarray(self.schedule(index)), *norms, heads, pairs
+        )
 
-    def gradients(self, weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Any, dict[str, HeadSums], Array]:
+    def gradients(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Any, dict[str, HeadSums], Array]:
         """Of the mean loss over the whole batch's targets, however they fall among the passes."""
 
         def summed_loss(weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, tuple]:
-            model = nnx.merge(self.structure, weights)
+            model = nnx.merge(self.structure, joined(state.frozen, weights))
             output, targets, scored = read_batch(model, batch, key)
             loss = total_loss(output.hidden, model.vocabulary.output_table, targets, scored.astype(jnp.float32))
             pairs = sum(each.visible.sum(dtype=jnp.float32) for each in output.stats.values())
             return loss, (scored.sum(), sum_heads(self.config, output.stats, scored), pairs)
 
-        one_pass = jax.value_and_grad(summed_loss, has_aux=True)
+        weights, one_pass = state.weights, jax.value_and_grad(summed_loss, has_aux=True)
         if self.passes == 1:
             sums = one_pass(weights, batch, key)
         else:

@@ -1,23 +1,23 @@
 """The floating-point operations that a model needs, and the share of a device's peak that they come to (MFU)."""
 
 import math
+from typing import Any
 
 from jax.extend import core
 
-from attnlab.attention.attend import evaluate
 from attnlab.models.config import Model
 
 PEAK_BFLOAT16_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.0, "NVIDIA H200": 989.0}  # by JAX's device_kind
 
 
-def product_flops(jaxpr: core.Jaxpr) -> int:
-    """Of the matrix products outside attention, which is counted by its visible pairs."""
+def product_flops(jaxpr: Any) -> int:
+    """Of the matrix products outside attention's `evaluate`, which is counted by its visible pairs."""
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             summed = [equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
             total += 2 * equation.outvars[0].aval.size * math.prod(summed)
-        elif equation.params.get("name") != evaluate.__name__:
+        elif equation.params.get("name") != "evaluate":
             total += sum(map(product_flops, core.jaxprs_in_params(equation.params)))
     return total
 

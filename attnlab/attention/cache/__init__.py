@@ -1,0 +1,1 @@
+"""Keys and values kept from earlier tokens, and attention over them."""

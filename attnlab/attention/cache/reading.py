@@ -1,0 +1,62 @@
+"""Attention over stored rows: by the fused kernels for many queries, and in place for one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from attnlab.attention import backends
+from attnlab.attention.attend import evaluate
+from attnlab.attention.backends import Backend
+from attnlab.attention.cache.rows import Rows
+from attnlab.attention.call import Call
+from attnlab.attention.parts import Memory, Part
+from attnlab.kernels import one_query, softmax
+from attnlab.kernels.problem import Result
+
+
+class Stretch(NamedTuple):
+    """The rows in which a part finds its keys.
+
+    For more than one query the indices must be consecutive, and begin at a multiple of the part's step.
+    """
+
+    part: Part
+    rows: Rows
+    indices: Int[Array, "#batch rows"]  # as the part's span counts
+
+    @classmethod
+    def of_memory(cls, part: Part) -> "Stretch":
+        assert part.memory is not None
+        return cls(part, Rows.of(part.memory.k, part.memory.v, fp8=False), jnp.arange(part.memory.k.shape[1])[None])
+
+    @property
+    def positions(self) -> Int[Array, "batch rows"]:
+        positions = self.part.memory.positions if self.part.memory else self.indices
+        return jnp.broadcast_to(positions, (len(self.rows.k), self.rows.size))
+
+
+def attend(call: Call, stretches: Sequence[Stretch], backend: Backend) -> Result:
+    """`call` gives the queries and the scoring. Its own keys and parts are not read."""
+    if call.q.shape[1] == 1:
+        return softmax.merge([_attend_one(call, stretch) for stretch in stretches])
+    call = dataclasses.replace(call, parts=tuple(_as_memory(stretch, call) for stretch in stretches))
+    out, stats = evaluate(call, backends.choose(backend, call), True)
+    return Result(out, stats.lse, stats.entropy)
+
+
+def _attend_one(call: Call, stretch: Stretch) -> Result:
+    (part, rows, indices), position = stretch, call.queries.position
+    seen = (indices >= part.start) & (indices < part.end) & ((position - indices) % part.step == 0)
+    return one_query.attend(
+        call.q, *rows.values(call.q.dtype), seen, position, stretch.positions, call.scoring, call.keep
+    )
+
+
+def _as_memory(stretch: Stretch, call: Call) -> Part:
+    part, rows, indices = stretch
+    k, v = (x.swapaxes(1, 2) for x in rows.values(call.q.dtype))
+    start, end = (jnp.clip(bound - indices[:, :1], 0, rows.size) for bound in (part.start, part.end))
+    return dataclasses.replace(part, start=start, end=end, memory=Memory(k, v, stretch.positions))

@@ -1,0 +1,20 @@
+"""attnlab export"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from attnlab.cli.stored import open_stored
+from attnlab.storage.hugging_face.export import export, require_empty
+from attnlab.storage.hugging_face.writing_config import write_config
+
+logger = logging.getLogger(__name__)
+
+
+def run(options: argparse.Namespace) -> None:
+    stored, model, config = open_stored(options)
+    config.require_flags_read()
+    write_config(model)  # these two refuse before any weights are read
+    require_empty(Path(options.out).expanduser())
+    architecture = export(stored.model(model), stored.tokenizer(), options.out)
+    logger.info("Wrote %s, a %s.", options.out, architecture)

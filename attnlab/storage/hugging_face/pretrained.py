@@ -1,0 +1,113 @@
+"""A model that transformers wrote, from a folder or the Hub. Only JSON and safetensors are read."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from attnlab.data.locations import download
+from attnlab.data.tokenizers import Tokenizer
+from attnlab.errors import InputError
+from attnlab.models.config import Model
+from attnlab.models.weights import WeightPath, Weights, by_path, nested, weight_shapes
+from attnlab.storage.hugging_face.reading_config import read_config
+from attnlab.storage.hugging_face.tensors import HEAD, prefix, tensors_of
+from attnlab.storage.stored import StoredModel
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # old files hold these constants too
+
+
+class Pretrained(StoredModel):
+    def __init__(self, name: str, on_hub: bool = False, revision: str | None = None) -> None:
+        self.name, self._on_hub = name, on_hub
+        self._folder = download(name, [CONFIG], revision) if on_hub else Path(name)
+        self._settings = _read_json(self._folder / CONFIG)
+        try:
+            config = read_config(self._settings)
+        except InputError as error:
+            raise InputError(f"The {CONFIG} of {name}: {error}") from error
+        self._config = dataclasses.replace(config, dtype="float32" if jax.default_backend() == "cpu" else "bfloat16")
+
+    def model_config(self) -> Model:
+        return self._config
+
+    def tokenizer_name(self) -> str:
+        return self.name
+
+    def revision(self) -> str | None:
+        return self._folder.name if self._on_hub else None  # the Hub's cache names a folder after its commit
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = super().tokenizer()
+        tokenizer.opens_prompts = tokenizer.adds_start_by_itself()
+        return tokenizer
+
+    def weights(self) -> Weights:
+        family, shapes = self._settings["model_type"], by_path(weight_shapes(self._config))
+        wanted, spare_head = tensors_of(self._config, family), None
+        weights: dict[WeightPath, jax.Array] = {}
+        for name, values in self._tensors():
+            tensor = wanted.pop(name.removeprefix(prefix(family)), None)
+            if tensor is None and name == HEAD:
+                spare_head = values
+                continue
+            if tensor is None:
+                raise InputError(f"{self.name} has the tensor {name}, for which its {CONFIG} leaves no place.")
+            *rows, columns = shapes[tensor.paths[0]].shape
+            shape = (*rows, columns * len(tensor.paths))[:: -1 if tensor.transposed else 1]
+            if values.shape != shape or not jnp.issubdtype(values.dtype, jnp.floating):
+                found = f"{values.dtype}{list(values.shape)}"
+                raise InputError(f"In {self.name}, {name} is {found}, and its {CONFIG} calls for floats {list(shape)}.")
+            weights |= zip(tensor.paths, _widen(values, tensor.transposed, len(tensor.paths)), strict=True)
+        if wanted:
+            raise InputError(f"{self.name} lacks the tensor {min(wanted)}, which its {CONFIG} calls for.")
+        if spare_head is not None and not np.array_equal(spare_head, weights["vocabulary", "embedding"]):
+            raise InputError(f"{self.name} has its own {HEAD}, though its {CONFIG} says tie_word_embeddings.")
+        return nested(weights)
+
+    def _tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        for path in self._files():
+            with _reading(path), safetensors.safe_open(path, framework="numpy") as file:
+                names = file.keys()
+                yield from ((name, file.get_tensor(name)) for name in names if not name.endswith(_BUFFERS))
+
+    def _files(self) -> list[Path]:
+        if self._on_hub:
+            download(self.name, [WEIGHTS, INDEX], self.revision())
+        if (self._folder / WEIGHTS).exists():
+            return [self._folder / WEIGHTS]
+        if not (self._folder / INDEX).exists():
+            raise InputError(f"{self.name} has no {WEIGHTS}. Pickled weights are not read, since they can run code.")
+        with _reading(self._folder / INDEX):
+            shards = sorted({Path(name).name for name in _read_json(self._folder / INDEX)["weight_map"].values()})
+        if self._on_hub:
+            download(self.name, shards, self.revision())
+        return [self._folder / name for name in shards]
+
+
+@jax.jit(static_argnums=(1, 2))
+def _widen(values: jax.Array, transposed: bool, pieces: int) -> list[jax.Array]:
+    return jnp.split((values.T if transposed else values).astype(jnp.float32), pieces, axis=-1)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error

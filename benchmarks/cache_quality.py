@@ -1,0 +1,53 @@
+"""What an FP8 cache costs in perplexity, and saves in memory. A text is read in windows, each through a fresh cache.
+
+python -m benchmarks.cache_quality --model=HuggingFaceTB/SmolLM2-135M --data=book.txt
+"""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import attnlab
+from attnlab.attention.cache.layers import CacheKind, Room
+from attnlab.data.corpus import load_corpus
+from attnlab.evaluation.losses import token_losses
+from attnlab.models import cached
+from attnlab.models.transformer import Transformer
+from attnlab.reports.tables import Table
+
+
+@jax.jit(static_argnums=2)
+def mean_loss(model: Transformer, window: jax.Array, kind: CacheKind) -> jax.Array:
+    """Every key and value is stored before any query reads it, as in decoding."""
+    cache = cached.new_cache(model, Room(jnp.zeros((1, 1), int), len(window) - 1, kind))
+    hidden = cached.extend(model, cache, window[None, :-1])[1]
+    return token_losses(hidden, model.vocabulary.output_table, window[None, 1:])[0].mean()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--seq-len", type=int, default=1024)
+    parser.add_argument("--windows", type=int, help="this many, spread over the text (default: all)")
+    options = parser.parse_args()
+    model, tokenizer = attnlab.load(options.model)
+    corpus, length = load_corpus(attnlab.Data(options.data), tokenizer), options.seq_len
+    whole = (int(corpus.offsets[-1]) - 1) // length
+    firsts = np.linspace(0, whole, min(options.windows or whole, whole), endpoint=False, dtype=int) * length
+    rows = []
+    for kind in ("plain", "fp8"):
+        losses = [mean_loss(model, corpus.take(first + np.arange(length + 1)), kind) for first in firsts]
+        layers = cached.new_cache(model, Room(jnp.zeros((1, 1), int), length, kind)).layers
+        size = sum(each.nbytes for layer in layers for each in jax.tree.leaves(layer.rows))
+        in_bfloat16 = sum(4 * layer.rows.k.size for layer in layers)
+        rows.append([kind, float(np.exp(np.mean(losses))), size // length, size / in_bfloat16])
+    print(
+        Table(f"{len(firsts) * length:,} tokens", ["cache", "perplexity", "bytes a token", "of bfloat16"], rows).text()
+    )
+
+
+if __name__ == "__main__":
+    main()
