@@ -47,6 +47,19 @@ def check_pattern(
         _require_none(
             np.asarray(stop - first)[0] > (part.reach or length), "Query {} sees more keys than a part's reach."
         )
+        position, opens, live = (
+            np.arange(length),
+            np.asarray(call.queries.document_start[0]),
+            np.asarray(stop > first)[0],
+        )
+        low, high = (np.asarray(row)[0] * part.step + position % part.step for row in (first, stop - 1))
+        before, after = part.within or (length, length)
+        broken = (
+            (low < position - before)
+            | (high > position + after)
+            | (part.opening & (high >= opens + (part.reach or length)))
+        )
+        _require_none(live & broken, "Query {} sees a key that a part's `within` or `opening` rules out.")
     for start, end in itertools.pairwise(bounds) if mask else ():
         index = np.arange(end - start)
         wrong = seen[start:end, start:end] != mask(index[:, None], index)  # type: ignore[misc]

@@ -20,18 +20,18 @@ import jax
 import jax.numpy as jnp
 
 import attnlab
-from attnlab import sharding
 from attnlab.cli.config import Config, read_configs
 from attnlab.cli.gin_files import read_flag
 from attnlab.cli.main import positive
 from attnlab.errors import InputError
 from attnlab.kernels.hopper import CANDIDATES
 from attnlab.models.positions import AlibiScores
-from attnlab.models.weights import weight_shapes
 from attnlab.reports.tables import Table
+from attnlab.sharding.mesh import make_mesh
+from attnlab.sharding.placement import replicated
+from attnlab.training.compiling import CompiledStep
 from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
-from attnlab.training.step import Stepper, memory_bytes
 from benchmarks import h100
 
 HEADS = 16
@@ -50,7 +50,7 @@ def compile_for(function: Callable, *shapes: Any, **jit_options: Any) -> jax.sta
 def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
     """Takes over standard output, where ptxas reports."""
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    rows, where = [], sharding.replicated(h100.mesh())
+    rows, where = [], replicated(make_mesh({}, devices=h100.devices()))
     for width, scores in itertools.product(widths, SCORE_MODS):
         options = {"pattern": attnlab.Causal(), "backend": CANDIDATES[candidate], "score_mod": SCORE_MODS[scores]}
         attend = functools.partial(attnlab.attend, return_stats=True, **options)
@@ -79,26 +79,13 @@ def kernel_table(candidates: list[str], widths: list[int]) -> Table:
 
 
 def step_table(experiment: Experiment, devices: int) -> Table:
-    if experiment.training.pass_size % devices:
-        raise InputError(f"A pass's {experiment.training.pass_size} sequences do not divide among {devices} devices.")
-    plan, mesh = Plan.of(experiment), h100.mesh(devices)
-    stepper, everywhere = Stepper(plan.experiment), sharding.replicated(mesh)
-
-    def placed(tree: Any, where: jax.NamedSharding) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
-
-    number = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
-    start = weight_shapes(plan.start.merged_config()) if plan.start else {}
-    state = placed(jax.eval_shape(stepper.initial_state, 0, start), everywhere)
-    batch = placed(plan.batch(0), sharding.by_batch(mesh))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = compile_for(stepper.step, state, batch, number, number, donate_argnums=0, out_shardings=everywhere)
-    text = compiled.as_text() or ""
-    if not (kernels := text.count('custom_call_target="mosaic_gpu')):
+    mesh = make_mesh(experiment.training.mesh, experiment.work, h100.devices(devices))
+    step = CompiledStep(Plan.of(experiment), mesh, h100.COMPILER_OPTIONS)
+    if not (kernels := (step.advance.as_text() or "").count('custom_call_target="mosaic_gpu')):
         raise InputError("The compiled step holds no Pallas kernel. Set Model.backend='pallas' to learn why.")
-    collectives = len(re.findall(r" (?:all-reduce|all-gather|all-to-all|reduce-scatter)(?:-start)?\(", text))
-    row = [devices, plan.parameters, kernels, collectives, memory_bytes(compiled) / 1e9]
-    return Table("A training step", ["H100s", "parameters", "Mosaic kernels", "collectives", "GB on each"], [row])
+    return Table(
+        "A step on H100s, compiled and not run", ["", "value"], [*step.summary().items(), ("Mosaic kernels", kernels)]
+    )
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ gpu_device_info {
 COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-def mesh(count: int = 1) -> jax.sharding.Mesh:
+def devices(count: int = 1) -> list[jax.Device]:
+    """Eight to a host."""
     jax.devices()  # loads the CUDA plugin
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology=f"1x1x{count}").devices
-    return jax.sharding.Mesh(devices, ("data",))
+    topology = f"1x{-(-count // 8)}x{min(count, 8)}"
+    return topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology=topology).devices[:count]

@@ -8,12 +8,19 @@ import interpreter
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import truth
 
 import attnlab
-from attnlab.attention.backends import is_hopper
+from attnlab.attention import devices
+from attnlab.kernels import tpu
 
-HAS_HOPPER = is_hopper(jax.devices()[0].device_kind)
+# For each kernel: what `attend` is given, whether this machine can run it, and what stands in if not.
+KERNELS = {
+    "hopper": ("pallas", devices.is_hopper, interpreter.on_cpu),
+    "tpu": (tpu, devices.is_tpu, interpreter.on_a_tpu),
+    "triton": ("triton", devices.is_ampere_or_later, interpreter.on_triton),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +38,18 @@ class Backend:
         return [rng.standard_normal(shape).astype(jnp.dtype(self.dtype)) for shape in shapes]
 
     def run(self, q, k, v, d_out, pattern, *, segment_ids=None, query_offset=None, **options):
+        name, is_here, stand_in = KERNELS.get(self.name, (self.name, bool, None))
+        if name == "triton":
+            pytest.importorskip("jax_triton")
+
         def both_passes(q, k, v, d_out, traced):
-            attend = functools.partial(attnlab.attend, pattern=pattern, backend=self.name, return_stats=True)
+            attend = functools.partial(attnlab.attend, pattern=pattern, backend=name, return_stats=True)
             out, pull, stats = jax.vjp(lambda *qkv: attend(*qkv, **traced, **options), q, k, v, has_aux=True)
             gradients = dict(zip(("dq", "dk", "dv"), pull(d_out), strict=True))
             return {"out": out, "entropy": stats.entropy, "visible": stats.visible, **gradients}
 
         arrays = [np.asarray(x).astype(jnp.dtype(self.dtype)) for x in (q, k, v, d_out)]
-        with interpreter.on_cpu() if self.name == "pallas" and not HAS_HOPPER else contextlib.nullcontext():
+        with contextlib.nullcontext() if is_here(jax.devices()[0]) else stand_in():
             result = jax.jit(both_passes)(*arrays, {"segment_ids": segment_ids, "query_offset": query_offset})
             return {name: np.asarray(value).astype(float) for name, value in result.items()}
 
@@ -61,8 +72,16 @@ class Backend:
             assert np.linalg.norm(actual - expected) <= 1e-2 * np.linalg.norm(expected) + 1e-5, name
 
 
-REFERENCE, XLA, PALLAS = Backend("reference", "float32"), Backend("xla", "float32"), Backend("pallas", "bfloat16")
-BACKENDS = [REFERENCE, XLA, Backend("xla", "bfloat16"), PALLAS]
+REFERENCE, XLA, PALLAS = Backend("reference", "float32"), Backend("xla", "float32"), Backend("hopper", "bfloat16")
+TPU, TRITON = Backend("tpu", "float32"), Backend("triton", "float32")
+BACKENDS = [
+    REFERENCE,
+    XLA,
+    Backend("xla", "bfloat16"),
+    PALLAS,
+    Backend("tpu", "bfloat16"),
+    Backend("triton", "float16"),
+]
 
 
 def random_packing(rng, batch, length):

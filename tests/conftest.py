@@ -14,6 +14,8 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
+if jax.default_backend() != "gpu":
+    os.environ["TRITON_INTERPRET"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -22,3 +24,7 @@ hypothesis.settings.load_profile("seeded")
 def free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-mesh", action="store_true", help="train every variant on every mesh; takes long")

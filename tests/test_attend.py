@@ -3,12 +3,13 @@
 import functools
 import re
 
+import interpreter
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import truth
-from backends import SCORE_MODS, XLA, random_packing
+from backends import SCORE_MODS, XLA, Backend, random_packing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
@@ -16,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import attnlab
 from attnlab import Causal, Dilated, Full, InputError, Prefix, RelativeBias, Strided, TopK, Window
-from attnlab.attention import backends, reference
+from attnlab.attention import backends, cudnn, devices, reference
 from attnlab.attention.call import prepare
 from attnlab.attention.folding import Folding
 from attnlab.kernels import blocks
@@ -258,7 +259,7 @@ def on_card(kind):
 def test_auto_picks_pallas_where_it_serves_and_by_name_it_says_why_not(card, dtype, dim, pattern, options, obstacle):
     def choose(x):
         call = prepare(x, x, x, pattern, **options)
-        assert backends.choose("auto", call) == ("xla" if obstacle else "pallas")
+        assert (backends.choose("auto", call) == "pallas") == (obstacle is None)
         if obstacle:
             with pytest.raises(InputError, match=obstacle):
                 backends.choose("pallas", call)
@@ -280,3 +281,56 @@ def test_pallas_lowers_for_cuda(dim, pattern, score_mod):
     q, k = (jax.ShapeDtypeStruct((2, 1000, heads, dim), jnp.bfloat16) for heads in (6, 2))
     traced = both_passes(pattern, backend="pallas", score_mod=score_mod).trace(q, k, k)
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 2
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "pattern", "options", "statistics", "expected"),
+    [
+        ("NVIDIA H200", jnp.bfloat16, Causal(), {}, False, "pallas"),
+        ("NVIDIA H200", jnp.float16, Causal(), {}, False, "cudnn"),
+        ("NVIDIA A100", jnp.bfloat16, Window(9), {}, False, "cudnn"),
+        ("NVIDIA A100", jnp.bfloat16, Window(9), {}, True, "triton"),
+        ("NVIDIA A100", jnp.bfloat16, Window(9, sinks=1), {}, False, "triton"),
+        ("NVIDIA A100", jnp.bfloat16, Causal(), {"segment_ids": np.ones((1, 64), int)}, False, "triton"),
+        ("NVIDIA A100", jnp.bfloat16, Causal(), {"query_offset": 3}, False, "triton"),
+        ("NVIDIA A100", jnp.bfloat16, Causal(), {"score_mod": AlibiScores(3)}, False, "triton"),
+        ("NVIDIA A100", jnp.bfloat16, Causal(), {"score_mod": lambda s, *_: jax.lax.lgamma(s)}, False, "xla"),
+        ("NVIDIA A100", jnp.float32, Causal(), {}, False, "xla"),
+        ("Tesla T4", jnp.float16, Causal(), {}, False, "xla"),
+        ("TPU v5 lite", jnp.bfloat16, Strided(4), {"score_mod": AlibiScores(3)}, True, "pallas"),
+    ],
+)
+def test_auto_on_other_accelerators(card, dtype, pattern, options, statistics, expected):
+    pytest.importorskip("jax_triton")
+
+    def choose(x):
+        assert backends.choose("auto", prepare(x, x, x, pattern, **options), statistics) == expected
+
+    with on_card(card), interpreter.on_triton():
+        jax.eval_shape(choose, jax.ShapeDtypeStruct((1, 64, 3, 64), dtype))
+
+
+@pytest.mark.parametrize("score_mod", [None, *SCORE_MODS.values()])
+def test_pallas_lowers_for_a_tpu(score_mod):
+    q, k = (jax.ShapeDtypeStruct((2, 1000, heads, 96), jnp.bfloat16) for heads in (6, 2))
+    with on_card("TPU v5 lite"):
+        run = both_passes(Strided(4), backend="pallas", score_mod=score_mod and functools.partial(score_mod, jnp))
+        assert run.trace(q, k, k).lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 6
+
+
+@pytest.mark.parametrize(
+    ("pattern", "keys"), [(attnlab.Full(), 96), (Causal(), 64), (Window(9), 64), (Window(99), 64)], ids=str
+)
+def test_cudnn_is_asked_for_the_right_mask(pattern, keys, monkeypatch):
+    """Without a GPU, jax.nn's own implementation answers the same request."""
+    if not devices.is_ampere_or_later(jax.devices()[0]):
+        monkeypatch.setattr(cudnn, "IMPLEMENTATION", "xla")
+    half = Backend("cudnn", "bfloat16")
+    *qkv, d_out = inputs = half.inputs(queries=64, keys=keys, heads=4, kv_heads=2)
+    attend = functools.partial(attnlab.attend, pattern=pattern, backend="cudnn", scale=0.2)
+    out, pull = jax.vjp(jax.jit(attend), *qkv)
+    expected = truth.attention(*inputs, truth.mask(pattern, 1, 64, keys), scale=0.2)
+    for name, actual in zip(("out", "dq", "dk", "dv"), (out, *pull(d_out)), strict=True):
+        half.assert_close(np.asarray(actual, float), expected[name], name)
+    with pytest.raises(InputError, match="gives no statistics"):
+        jax.jit(functools.partial(attend, return_stats=True))(*qkv)

@@ -1,15 +1,15 @@
-"""The one suite that every backend passes. Pallas runs on a Hopper GPU if there is one, else in the interpreter."""
+"""The one suite that every backend passes. A kernel runs on its device if that is here, else in an interpreter."""
 
 import jax
 import numpy as np
 import pytest
-from backends import BACKENDS, PALLAS, REFERENCE, SCORE_MODS, XLA, random_packing
+from backends import BACKENDS, KERNELS, PALLAS, REFERENCE, SCORE_MODS, TPU, TRITON, XLA, random_packing
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
 from attnlab.kernels.hopper import CANDIDATES
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=str)
-each_kernel_once = pytest.mark.parametrize("backend", [REFERENCE, XLA, PALLAS], ids=str)
+each_kernel_once = pytest.mark.parametrize("backend", [REFERENCE, XLA, PALLAS, TPU, TRITON], ids=str)
 
 PATTERNS = [
     Full(),
@@ -29,8 +29,8 @@ PATTERNS = [
 
 
 def skip_unserved(backend, pattern):
-    if backend.name == "pallas" and isinstance(pattern, TopK):
-        pytest.skip("top-k has no Pallas kernel")
+    if backend.name in KERNELS and isinstance(pattern, TopK):
+        pytest.skip("top-k has no fused kernel")
 
 
 @every_backend
@@ -39,7 +39,7 @@ def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
     skip_unserved(backend, pattern)
     rng = np.random.default_rng([PATTERNS.index(pattern), BACKENDS.index(backend)])
     batch, length, kv_heads, share = rng.integers([1, 130, 1, 1], [3, 330, 3, 3])
-    kv_heads = 1 if backend is PALLAS else kv_heads  # the interpreter is slow
+    kv_heads = 1 if backend.name in KERNELS else kv_heads  # interpreters are slow
     inputs = backend.inputs(batch, length, heads=kv_heads * share, kv_heads=kv_heads, dim=rng.choice([8, 24]))
     backend.check(inputs, pattern, segment_ids=random_packing(rng, batch, length))
 

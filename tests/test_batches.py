@@ -120,3 +120,15 @@ def test_a_task_that_does_not_fit_is_refused():
         TaskRows(Recall(8), BYTES, 31, 31, 1)
     with pytest.raises(InputError, match="this model scores 8"):
         TaskRows(Recall(8), BYTES, 64, 8, 1)
+
+
+def test_a_host_reads_only_its_own_rows_of_a_batch():
+    class Numbered:
+        def __len__(self):
+            return 5
+
+        def take(self, index, salt):
+            return index, salt
+
+    whole, own = training_batch(Numbered(), 3, 1, 8), training_batch(Numbered(), 3, 1, 8, np.array([1, 6]))
+    np.testing.assert_array_equal(own, np.array(whole)[:, [1, 6]])

@@ -10,7 +10,8 @@ from attnlab.attention.attend import evaluate
 from attnlab.attention.call import prepare
 from attnlab.data.batches import Batch
 from attnlab.evaluation import maps
-from attnlab.sharding import make_mesh, replicated
+from attnlab.sharding.mesh import make_mesh
+from attnlab.sharding.placement import replicated
 
 TINY = {"vocab_size": 257, "layers": 1, "width": 16, "heads": 2, "max_length": 64, "max_documents": 2}
 
@@ -113,7 +114,7 @@ def test_the_picture_shows_the_first_row_under_a_mesh():
     tokens = np.arange(4 * 32).reshape(4, 32)
     ids = np.ones_like(tokens)
     ids[0, 16:] = 2
-    mesh = make_mesh({"data": 2}, 4)
+    mesh = make_mesh({"data": 2})
     with jax.set_mesh(mesh):
         picture = maps.MapDrawer(structure)(
             jax.device_put(weights, replicated(mesh)), Batch(tokens, ids, tokens, ids > 0)

@@ -248,7 +248,14 @@ def test_an_encoder_decoder_learns_pairs_that_need_the_source(project, tmp_path,
 def test_mfu_counts_weights_and_visible_pairs(attention, pairs, tmp_path):
     project = make_project(tmp_path)[:1]
     window = ["Window.size=4"] * (attention != "None")
-    bindings = ["Objective.task=@Copy()", "Copy.length=4", "STEPS=2", "Training.peak_tflops=0.5", "Model.remat=True"]
+    bindings = [
+        "Objective.task=@Copy()",
+        "Copy.length=4",
+        "STEPS=2",
+        "Training.peak_tflops=0.5",
+        "Model.remat=True",
+        "Model.mlp_chunk=32",
+    ]
     flags = [*project, *["--profile"] * (attention == "None")]
     assert train(flags, tmp_path / "run", f"Model.attention={attention}", *window, *bindings) == 0
     line, weights = metrics(tmp_path / "run")[-1], 4 * 16 * 16 + 3 * 16 * 64 + 257 * 16

@@ -50,7 +50,7 @@ def attend(
     """Attention in which each query sees the keys that `pattern` gives it. A query that sees none gets zeros.
 
     Args:
-        backend: "auto", "pallas", "xla" or "reference".
+        backend: "auto", "pallas", "triton", "cudnn", "xla" or "reference".
         return_stats: also return `Stats`, with each query's entropy.
         **options: any of
             segment_ids: [batch, keys]. A run of equal ids is a document, and 0 is padding.
@@ -61,7 +61,7 @@ def attend(
             bias: added after score_mod, with gradients: [batch, heads, queries, keys] or a `RelativeBias`.
     """
     call = prepare(q, k, v, pattern, **options)
-    out, stats = evaluate(call, backends.choose(backend, call), return_stats)
+    out, stats = evaluate(call, backends.choose(backend, call, return_stats), return_stats)
     return (out, stats) if return_stats else out
 
 
@@ -69,7 +69,8 @@ def attend(
 def evaluate(
     call: Call, backend: Backend | Kernel, entropy: bool
 ) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
-    out, lse, bits = on_each_device(functools.partial(backends.run, backend, entropy), call)
+    run = functools.partial(backends.run, backend, entropy)
+    out, lse, bits = run(call) if backend == "reference" else on_each_device(run, call)  # XLA shards the reference
     return out, jax.lax.stop_gradient(Stats(bits, lse, call.visible()))
 
 

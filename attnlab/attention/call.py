@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from attnlab.attention.documents import Queries, locate
 from attnlab.attention.parts import Part
-from attnlab.attention.patterns import Pattern, TopK
+from attnlab.attention.patterns import Causal, Full, Pattern, TopK, Window
 from attnlab.errors import InputError
 from attnlab.kernels.scoring import PairBias, RelativeBias, ScoreFunction, ScoreMod, Scoring, static
 
@@ -24,6 +24,7 @@ class Call:
     scoring: Scoring
     keep: int | None = static()  # top-k's k
     known_offset: int | None = static()  # the first query's position, unless that is traced
+    plain_pattern: Pattern | None = static(default=None)  # one that cuDNN may know, where it alone decides the spans
 
     def keys_and_values(self, part: Part) -> tuple[Array, Array, Int[Array, "batch keys"]]:
         """What a part's span indexes, with the keys' positions."""
@@ -74,7 +75,9 @@ def prepare(
         heads=heads,
     )
     keep = pattern.k if isinstance(pattern, TopK) else None
-    return Call(q, k, v, queries, parts, scoring, keep, keys - length if query_offset is None else None)
+    plain = type(pattern) in (Full, Causal, Window) and segment_ids is None and query_offset is None
+    known_offset = keys - length if query_offset is None else None
+    return Call(q, k, v, queries, parts, scoring, keep, known_offset, pattern if plain else None)
 
 
 @jax.jit(static_argnums=2)

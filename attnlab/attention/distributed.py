@@ -1,53 +1,80 @@
-"""Gives each device its own sequences and heads, so that sharded attention needs no collective."""
+"""Gives each device its own sequences, heads and stretch of tokens. Only the last needs any collective."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
 
 from attnlab.attention.call import Call
+from attnlab.attention.context.fetching import fetch_keys
+from attnlab.attention.documents import Queries
+from attnlab.attention.parts import Memory
 from attnlab.kernels.problem import Result
 from attnlab.kernels.scoring import PairBias
-from attnlab.sharding import DATA, TENSOR
+from attnlab.sharding.mesh import BATCH, CONTEXT, TENSOR
+from attnlab.sharding.placement import dividing, ways
+
+
+class Split(NamedTuple):
+    """The mesh axes that split each dimension of a call."""
+
+    mesh: AbstractMesh
+    batch: Any = None
+    queries: Any = None
+    keys: Any = None
+    heads: Any = None
+
+    @classmethod
+    def of(cls, call: Call) -> "Split | None":
+        """From the inputs' types where they have them, else by the axes' names. None on one device."""
+        mesh = jax.sharding.get_abstract_mesh()
+        mesh = jax.typeof(call.q).sharding.mesh if mesh.empty else mesh
+        if mesh.size <= 1 or mesh.manual_axes:
+            return None
+        if mesh.explicit_axes:
+            (batch, queries, *_), heads = jax.typeof(call.q).sharding.spec, jax.typeof(call.k).sharding.spec[2]
+        else:
+            sizes = len(call.q), call.q.shape[1], call.k.shape[2]
+            batch, queries, heads = map(dividing, [mesh] * 3, sizes, (BATCH, (CONTEXT,), (TENSOR,)))
+        return cls(mesh, batch, queries, None if call.k.shape[1] % ways(mesh, queries) else queries, heads)
 
 
 def on_each_device(run: Callable[[Call], Result], call: Call) -> Result:
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(call.q).sharding.mesh if mesh.empty else mesh
-    if mesh.size <= 1 or mesh.manual_axes:
+    if (split := Split.of(call)) is None:
         return run(call)
-    batch, heads = _axes(mesh, call)
 
     def run_locally(local: Call) -> Result:
         count = local.q.shape[2]
-        first = lax.axis_index(heads) * count if heads else 0
-        scoring = dataclasses.replace(local.scoring, heads=count, first_head=first)
-        return run(dataclasses.replace(local, scoring=scoring))
+        first = lax.axis_index(split.heads) * count if split.heads else 0
+        local = dataclasses.replace(local, scoring=dataclasses.replace(local.scoring, heads=count, first_head=first))
+        return run(fetch_keys(local, split.queries, split.keys is not None) if split.queries else local)
 
-    tensor, per_query = PartitionSpec(batch, None, heads), PartitionSpec(batch, heads)
-    specs = jax.tree.map(lambda x: tensor if jnp.ndim(x) == 4 else PartitionSpec(batch), call)
-    scoring = jax.tree.map(lambda _: PartitionSpec(), call.scoring)
-    if (bias := call.scoring.bias) is not None:
-        axes = zip((batch, heads) if isinstance(bias, PairBias) else (heads,), bias.values.shape, strict=False)
-        spec = PartitionSpec(*(axis if size > 1 else None for axis, size in axes))
-        scoring = dataclasses.replace(scoring, bias=dataclasses.replace(scoring.bias, values=spec))
-    specs = dataclasses.replace(specs, scoring=scoring)
-    with jax.sharding.use_abstract_mesh(mesh):
-        call = jax.sharding.reshard(call, specs) if mesh.explicit_axes else call
-        out_specs: Any = Result(tensor, per_query, per_query)  # type: ignore[arg-type]
+    specs = _specs(call, split)
+    per_query = P(specs.q[0], split.heads, split.queries)
+    with jax.sharding.use_abstract_mesh(split.mesh):
+        call = jax.sharding.reshard(call, specs) if split.mesh.explicit_axes else call
+        out_specs: Any = Result(specs.q, per_query, per_query)  # type: ignore[arg-type]
         return jax.shard_map(run_locally, in_specs=(specs,), out_specs=out_specs, check_vma=False)(call)
 
 
-def _axes(mesh: AbstractMesh, call: Call) -> tuple[Any, Any]:
-    """The mesh axes that split the batch and the heads: from q's type where it has them, else by their names."""
-    if mesh.explicit_axes:
-        return jax.typeof(call.q).sharding.spec[0], jax.typeof(call.k).sharding.spec[2]
-    batch, heads = (
-        name if name in mesh.shape and size % mesh.shape[name] == 0 else None
-        for name, size in ((DATA, call.k.shape[0]), (TENSOR, call.k.shape[2]))
+def _specs(call: Call, split: Split) -> Any:
+    """A part's own keys, such as summaries, and a bias are whole along the sequence."""
+    mesh, batch, queries, keys, heads = split
+    if not mesh.explicit_axes:  # gradients are summed over any axis that goes unnamed, even one of size 1
+        batch = (*(batch or ()), *(axis for axis, size in mesh.shape.items() if size == 1)) or None
+    per_query: Any = P(batch, queries)
+    q, k, own = (cast(Any, P(batch, tokens, heads)) for tokens in (queries, keys, None))
+    memory = Memory(own, own, cast(Any, P(batch)))
+    parts = tuple(
+        dataclasses.replace(p, start=per_query, end=per_query, memory=p.memory and memory) for p in call.parts
     )
-    return batch, heads
+    scoring = jax.tree.map(lambda _: P(), call.scoring)
+    if (bias := call.scoring.bias) is not None:
+        axes = zip((batch, heads) if isinstance(bias, PairBias) else (heads,), bias.values.shape, strict=False)
+        spec = P(*(axis if size > 1 else None for axis, size in axes))
+        scoring = dataclasses.replace(scoring, bias=dataclasses.replace(scoring.bias, values=spec))
+    return dataclasses.replace(call, q=q, k=k, v=k, queries=Queries(*[per_query] * 3), parts=parts, scoring=scoring)

@@ -24,24 +24,26 @@ class Kernel(Protocol):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def attend_parts(kernel: Kernel, entropy: bool, call: Call) -> Result:
-    """Only the output carries a gradient."""
-    foldings = [Folding(call, part) for part in call.parts]
-    return merge([folding.unfold_result(kernel.forward(folding.problem(), entropy)) for folding in foldings])
+def attend_parts(kernels: tuple[Kernel, ...], entropy: bool, call: Call) -> Result:
+    """With a kernel for each part. Only the output carries a gradient."""
+    pairs = zip(kernels, (Folding(call, part) for part in call.parts), strict=True)
+    return merge([folding.unfold_result(kernel.forward(folding.problem(), entropy)) for kernel, folding in pairs])
 
 
-def _forward(kernel: Kernel, entropy: bool, call: Call) -> tuple[Result, tuple[Call, Array, Array]]:
-    result = attend_parts(kernel, entropy, call)
+def _forward(kernels: tuple[Kernel, ...], entropy: bool, call: Call) -> tuple[Result, tuple[Call, Array, Array]]:
+    result = attend_parts(kernels, entropy, call)
     out, lse = checkpoint_name(result.out, SAVED), checkpoint_name(result.lse, SAVED)
     return Result(out, lse, result.entropy), (call, out, lse)
 
 
-def _backward(kernel: Kernel, entropy: bool, saved: tuple[Call, Array, Array], cotangent: Result) -> tuple[Call]:
+def _backward(
+    kernels: tuple[Kernel, ...], entropy: bool, saved: tuple[Call, Array, Array], cotangent: Result
+) -> tuple[Call]:
     call, out, lse = saved
     delta = (out.astype(jnp.float32) * cotangent.out.astype(jnp.float32)).sum(axis=-1).mT
     upstream, zero = Upstream(cotangent.out, lse, delta), jax.tree.map(lambda _: None, call)
     dq, dk, dv, d_bias, d_parts = [], [], [], [], []
-    for part, d_part in zip(call.parts, zero.parts, strict=True):
+    for kernel, part, d_part in zip(kernels, call.parts, zero.parts, strict=True):
         folding = Folding(call, part)
         gradients = folding.unfold_gradients(kernel.backward(folding.problem(), folding.upstream(upstream)))
         dq.append(gradients.q)

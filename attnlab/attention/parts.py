@@ -1,7 +1,7 @@
 """A part of a pattern: one range of keys for each query."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,10 @@ class Part:
     step: int = static(default=1)
     reach: int | None = static(default=None)
     memory: Memory | None = None
+    # These two are promises that spare context parallelism a ring.
+    within: tuple[int, int] | None = static(default=None)  # no key lies further before, or after, its query
+    opening: bool = static(default=False)  # all keys are among the first `reach` of the document
+    ring: Any = static(default=None)  # set by context parallelism: the mesh axis over which `memory` is spread
 
     def clipped(self, queries: Queries, keys: int) -> "Part":
         low, high = queries.document_start, queries.document_end

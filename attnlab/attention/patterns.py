@@ -52,7 +52,7 @@ class Window:
         if not self.sinks:
             return [window]
         first = queries.document_start
-        return [window, Part(first, jnp.minimum(first + self.sinks, window.start), reach=self.sinks)]
+        return [window, Part(first, jnp.minimum(first + self.sinks, window.start), reach=self.sinks, opening=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +117,8 @@ class TopK:
 
 def _neighbours(queries: Queries, size: int, causal: bool, step: int = 1) -> Part:
     distance = min((size - 1) * step, MAX_LENGTH - 1)
-    end = queries.position + (1 if causal else distance + 1)
-    return Part(queries.position - distance, end, step, reach=size if causal else 2 * size - 1)
+    ahead, reach = (0, size) if causal else (distance, 2 * size - 1)
+    return Part(queries.position - distance, queries.position + ahead + 1, step, reach, within=(distance, ahead))
 
 
 def _check_counts(pattern: Pattern, *fields: str) -> None:

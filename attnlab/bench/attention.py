@@ -18,7 +18,7 @@ from attnlab.attention.merged import Kernel
 from attnlab.bench.timing import median_seconds
 from attnlab.bench.workloads import Inputs, Workload
 from attnlab.testing import require_close
-from attnlab.training.step import memory_bytes
+from attnlab.training.compiling import memory_bytes
 from attnlab.training.throughput import pair_flops
 
 type Attend = Callable[[Inputs], tuple[Array, Array | None]]  # gives the output, and the entropy if it has any
@@ -29,7 +29,7 @@ CHECKED_QUERIES = 96
 def ours(workload: Workload, backend: Backend | Kernel = "auto", entropy: bool = True) -> Attend:
     def attend(inputs: Inputs) -> tuple[Array, Array | None]:
         call = workload.call(inputs)
-        out, stats = evaluate(call, backends.choose(backend, call), entropy)
+        out, stats = evaluate(call, backends.choose(backend, call, entropy), entropy)
         return out, stats.entropy if entropy else None
 
     return attend

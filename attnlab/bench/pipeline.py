@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from flax import nnx
 
-from attnlab import sharding
 from attnlab.bench.timing import median_seconds
 from attnlab.data.sources import Source
 from attnlab.data.writer import RECORD, write_tokens
 from attnlab.evaluation.scores import Scorer
 from attnlab.models.build import build_model
 from attnlab.models.weights import weights_of
+from attnlab.sharding.mesh import make_mesh
 from attnlab.storage.checkpoints import Saver
 from attnlab.storage.runs import Run
 from attnlab.testing import check_matches_reference
@@ -49,7 +49,7 @@ class TrainingTrial:
         changes: dict[str, Any] = dict.fromkeys(("steps", "validate_every", "checkpoint_every"), _NEVER)
         training = dataclasses.replace(plan.experiment.training, log_every=_LOG_EVERY, **changes)
         self.plan = dataclasses.replace(plan, experiment=dataclasses.replace(plan.experiment, training=training))
-        self.mesh = sharding.make_mesh(training.mesh, training.pass_size)
+        self.mesh = make_mesh(training.mesh, plan.experiment.work)
         with jax.set_mesh(self.mesh):
             self.trainer = Trainer(self.plan, self.mesh, Run(Path()), 0)
 
@@ -69,7 +69,7 @@ class TrainingTrial:
 def _time_evaluation(plan: Plan) -> dict[str, Any]:
     """Scoring with entropy, on as many rows as eight steps train on."""
     training, model = plan.experiment.training, build_model(plan.experiment.model)
-    scorer = Scorer(nnx.graphdef(model), sharding.make_mesh(training.mesh, training.pass_size))
+    scorer = Scorer(nnx.graphdef(model), make_mesh(training.mesh, plan.experiment.work))
     weights, rows = weights_of(model), min(8 * training.batch_size, len(plan.training_rows))
     seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.pass_size, rows), _on_host)
     return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}

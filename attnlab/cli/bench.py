@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     experiment, workloads = config.experiment(), _workloads(options, on_cpu)
     config.require_flags_read()
     for backend in (options.backend, experiment.model.backend):
-        backends.require_device(backend, jax.devices()[0].device_kind)
+        backends.require_device(backend, jax.devices()[0])
     out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": report.machine()}
     try:

@@ -60,8 +60,8 @@ class Config:
         self.bindings = {binding.key: binding for binding in self.statements}
         self.read: dict[str, Any] = {}  # each key that was used, with its unevaluated value, defaults included
         self._check_names()
-        if binding := self.bindings.get("Training.start_from"):
-            self._inherit(binding, len(base))
+        if "Training.start_from" in self.bindings:
+            self._inherit(len(base))
 
     def experiment(self) -> Experiment:
         experiment = Experiment(*(self.build(kind.__name__) for kind in (Model, Data, Objective, Optimizer, Training)))
@@ -69,6 +69,10 @@ class Config:
             moved = {key: value for key, value in vars(part.anchored()).items() if value != getattr(part, key)}
             self.read |= {f"{type(part).__name__}.{key}": value for key, value in moved.items()}
         return experiment
+
+    def setting(self, name: str, parameter: str) -> Any:
+        """The value of one bound setting, without the rest of its class."""
+        return self._argument(self.bindings[f"{name}.{parameter}"], parameters(self.kinds[name])[parameter], "", ())
 
     def override[T](self, stored: T) -> T:
         """A stored description, with whatever the flags set in it or in its parts."""
@@ -127,8 +131,8 @@ class Config:
         groups += [_lines({k: v for k, v in self.read.items() if k.rpartition(".")[0] == owner}) for owner in owners]
         return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
 
-    def _inherit(self, binding: Binding, place: int) -> None:
-        if name := self._argument(binding, parameters(Training)["start_from"], "", ()):
+    def _inherit(self, place: int) -> None:
+        if name := self.setting("Training", "start_from"):
             self.statements[place:place] = map(self._with_full_name, inherited_bindings(open_model(name)))
             self.bindings = {each.key: each for each in self.statements}
 

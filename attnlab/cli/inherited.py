@@ -6,7 +6,7 @@ from attnlab.cli.gin_files import Binding, Reference
 from attnlab.storage.descriptions import LAYER, OBJECT, describe
 from attnlab.storage.stored import StoredModel
 
-_OF_A_RUN = ("backend", "remat")  # how a model is computed here, not what it is
+_OF_A_RUN = ("backend", "remat", "mlp_chunk")  # how a model is computed here, not what it is
 
 
 def inherited_bindings(stored: StoredModel) -> list[Binding]:

@@ -32,13 +32,14 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--model", dest="start_from", metavar="NAME", help=f"start from this: {_MODEL}")
     for each in (train, sweep):
         each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
+    train.add_argument("--dry-run", action="store_true", help="print parameters, FLOPs and compiled memory, and stop")
     train.add_argument("--profile", action="store_true", help="write a trace of five steps, under WORKDIR/profile")
     sweep.add_argument("--dry-run", action="store_true", help="check and list the arms, and stop")
     sweep.add_argument("--slurm", action="store_true", help="run each as a Slurm job, as Sweep.slurm describes")
 
     parts, backends = (
         ("attention", "training", "evaluation", "generation", "data"),
-        ("auto", "pallas", "xla", "reference"),
+        ("auto", "pallas", "triton", "xla", "reference"),
     )
     bench.add_argument("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     bench.add_argument("--out", default="runs/bench", metavar="FOLDER", help="for JSON and plots (default: runs/bench)")
@@ -101,6 +102,12 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--stop-id", action="append", default=[], type=int, metavar="N", help="end before this token")
     generate.add_argument("--cache", choices=("plain", "fp8", "host", "host-fp8"), default="plain")
     generate.add_argument("--json", action="store_true", help="print a JSON list of prompts and texts")
+
+    for each in (train, evaluate):
+        group = each.add_argument_group("several hosts; under Slurm, Open MPI or on a TPU pod, none of these is needed")
+        group.add_argument("--coordinator", metavar="HOST:PORT", help="of process 0")
+        group.add_argument("--processes", type=positive, metavar="N")
+        group.add_argument("--process-id", type=int, metavar="I", help="from 0")
 
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
     return top

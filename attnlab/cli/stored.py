@@ -17,5 +17,5 @@ def open_stored(options: argparse.Namespace) -> tuple[StoredModel, Model, Config
     config = Config(flag_statements(options))
     stored = open_model(options.model)
     model = config.override(stored.model_config())
-    require_device(model.backend, jax.devices()[0].device_kind)
+    require_device(model.backend, jax.devices()[0])
     return stored, model, config

@@ -68,6 +68,8 @@ def _job(sweep: Sweep, arm: Arm, workdir: Path) -> Job:
 
 def _check(arm: Arm, job: Job) -> int:
     """Everything that training would refuse, short of the devices. Gives the number of parameters."""
+    if arm.experiment.training.checkpoint_folder:
+        raise InputError("Training.checkpoint_folder is for one run, and a sweep's runs cannot share it.")
     try:
         plan, folder = Plan.of(arm.experiment), Run(job.folder)
         plan.require_same_run(folder)

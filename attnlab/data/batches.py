@@ -1,7 +1,7 @@
 """Batches. Each is a pure function of the seed and the step, so a resumed run needs no iterator state."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -30,10 +30,10 @@ class Rows(Protocol):
         """`salt` seeds whatever is random in a row. It is one number for a whole epoch, and 0 in evaluation."""
 
 
-def training_batch(rows: Rows, seed: int, step: int, size: int) -> Batch:
-    """Every epoch takes each row once, in a fresh order."""
-    epochs, places = np.divmod(step * size + np.arange(size), len(rows))
-    index, salt = np.empty((2, size), np.int64)
+def training_batch(rows: Rows, seed: int, step: int, size: int, own: Integers | None = None) -> Batch:
+    """Every epoch takes each row once, in a fresh order. With `own`, only those places of the batch are read."""
+    epochs, places = np.divmod(step * size + (np.arange(size) if own is None else own), len(rows))
+    index, salt = np.empty((2, len(places)), np.int64)
     for epoch in np.unique(epochs).tolist():
         order, salt[epochs == epoch] = _shuffle(seed, epoch, len(rows))
         index[epochs == epoch] = order[places[epochs == epoch]]
@@ -42,12 +42,20 @@ def training_batch(rows: Rows, seed: int, step: int, size: int) -> Batch:
 
 def evaluation_batches(rows: Rows, size: int, limit: int | None = None) -> Iterator[Batch]:
     """Each row once, or `limit` rows spread evenly. Empty rows fill the last batch."""
+    return (read(np.arange(size)) for read in evaluation_readers(rows, size, limit))
+
+
+def evaluation_readers(rows: Rows, size: int, limit: int | None = None) -> list[Callable[[Integers], Batch]]:
+    """For each of those batches, a function that reads some places of it."""
     count = min(limit or len(rows), len(rows))
-    for first in range(0, count, size):
-        places = first + np.arange(size)
-        batch = rows.take(np.minimum(places, count - 1) * len(rows) // count, np.zeros(size, np.int64))
+
+    def read(first: int, own: Integers) -> Batch:
+        places = first + own
+        batch = rows.take(np.minimum(places, count - 1) * len(rows) // count, np.zeros(len(own), np.int64))
         real = (places < count)[:, None]
-        yield Batch(*(None if field is None else field * real for field in batch))  # type: ignore[arg-type]
+        return Batch(*(None if field is None else field * real for field in batch))  # type: ignore[arg-type]
+
+    return [functools.partial(read, first) for first in range(0, count, size)]
 
 
 @functools.lru_cache(maxsize=2)

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from attnlab import sharding
 from attnlab.data.batches import Rows
 from attnlab.data.loading import Objective, Text
 from attnlab.data.synthetic import Copy, Passkey, Recall, Task, TaskRows
@@ -23,6 +22,8 @@ from attnlab.models.config import Model, as_tuple
 from attnlab.models.positions import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import weights_of
+from attnlab.sharding.mesh import BATCH, DATA, Sizes, Work, make_mesh
+from attnlab.sharding.placement import place_weights, ways
 
 MULTIPLES = (1, 2, 4, 8)
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -37,12 +38,18 @@ class Evaluator:
     """`objective` gives the context and stride. `limit` arguments count scored tokens, spread over the text."""
 
     def __init__(
-        self, model: Transformer, tokenizer: Tokenizer, objective: Objective, batch_size: int | None = None
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        objective: Objective,
+        batch_size: int | None = None,
+        mesh: Sizes | None = None,
     ) -> None:
         self.config, self.tokenizer, self.objective, self.batch_size = model.config, tokenizer, objective, batch_size
-        self.model, self.weights = model, weights_of(model)
-        devices = jax.device_count()
-        self.mesh = sharding.make_mesh({sharding.DATA: math.gcd(batch_size or devices, devices)})
+        if not mesh and batch_size and jax.process_count() == 1:
+            mesh = {DATA: math.gcd(batch_size, jax.device_count())}
+        self.mesh = make_mesh(mesh or {}, Work(batch_size or 0, objective.seq_len, self.config.key_heads))
+        self.weights = place_weights(self.mesh, weights_of(model))
         self._scorer = functools.cache(self._make_scorer)
 
     def score(self, text: Text, limit: int | None = None) -> dict[str, Any]:
@@ -139,7 +146,7 @@ class Evaluator:
         self, config: Model, rows: Rows, length: int, limit: int | None, label: str, probe: Any = None
     ) -> Scores:
         tokens_at_a_time = 2**12 if jax.default_backend() == "cpu" else 2**15
-        size = self.batch_size or self.mesh.size * max(tokens_at_a_time // length, 1)
+        size = self.batch_size or ways(self.mesh, BATCH) * max(tokens_at_a_time // length, 1)
         return self._scorer(config, probe)(self.weights, rows, size, limit, label)
 
     def _make_scorer(self, config: Model, probe: Any) -> Scorer:

@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attnlab.attention.documents import positions_in_documents
 from attnlab.data.batches import Batch
-from attnlab.kernels.problem import pad_to_multiples
 from attnlab.models.context import Probe
 from attnlab.models.layers import logits
 from attnlab.models.transformer import Output, Transformer
+from attnlab.sharding import chunks
+from attnlab.sharding.placement import by_token
 
 CHUNK_LOGITS = 2**26  # on each device
 
@@ -81,12 +82,9 @@ def _cross_entropy(scores: Float[Array, "*tokens vocabulary"], targets: Int[Arra
 
 
 def _chunks(table: Table, *arrays: Array) -> tuple:
-    """Cuts along the sequence, since the batch may be sharded."""
-    batch, length = arrays[0].shape[:2]
-    budget = CHUNK_LOGITS * max(jax.sharding.get_abstract_mesh().size, 1)
-    count = min(-(-batch * length * len(table) // budget), length)
-    return tuple(pad_to_multiples(x, 1, count).reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in arrays)
+    count = chunks.chunk_count(*arrays[0].shape[:2], max(CHUNK_LOGITS // len(table), 1))
+    return tuple(chunks.cut(by_token(x), count) for x in arrays)
 
 
-def _join(chunks: Array, like: Hidden) -> Array:
-    return chunks.swapaxes(0, 1).reshape(len(like), -1, *chunks.shape[3:])[:, : like.shape[1]]
+def _join(pieces: Array, like: Hidden) -> Array:
+    return by_token(chunks.join(pieces, like.shape[1]))

@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt8
 from matplotlib.figure import Figure
 from matplotlib.transforms import IdentityTransform
@@ -27,6 +28,7 @@ from attnlab.kernels.tiling import Indices
 from attnlab.models.config import Model
 from attnlab.models.variants import Perceiver
 from attnlab.pictures import to_pixels
+from attnlab.sharding.placement import replicated
 
 FAINTEST = 1e-4  # the weight at which the colour scale begins
 _QUERIES_AT_ONCE = 4096
@@ -119,13 +121,13 @@ def palette() -> UInt8[np.ndarray, "256 3"]:
 class MapDrawer:
     """Draws the maps of a batch's first row, as one picture of layers by heads."""
 
-    def __init__(self, structure: nnx.GraphDef) -> None:
+    def __init__(self, structure: nnx.GraphDef, mesh: Mesh | None = None) -> None:
         def read(weights: Any, batch: Batch) -> dict[str, Map]:
             model = nnx.merge(structure, weights)
             stats = read_batch(model, batch, probe=functools.partial(pool, size=_TILE))[0].stats
             return name_axes(model.config, {layer: each.observed for layer, each in stats.items()})
 
-        self._read = jax.jit(read)
+        self._read = jax.jit(read, out_shardings=mesh and replicated(mesh))
 
     def __call__(self, weights: Any, batch: Batch) -> UInt8[np.ndarray, "height width 3"]:
         maps = jax.device_get(self._read(weights, jax.tree.map(lambda x: x[:1], batch)))

@@ -11,14 +11,14 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from attnlab import sharding
 from attnlab.attention.documents import positions_in_documents
-from attnlab.data.batches import Batch, Rows, evaluation_batches
+from attnlab.data.batches import Batch, Rows, evaluation_readers
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import head_means, sum_heads
 from attnlab.evaluation.losses import read_batch, token_losses
 from attnlab.models.context import Probe
 from attnlab.progress import track
+from attnlab.sharding.placement import place_batch, place_weights, replicated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +69,15 @@ class Scorer:
                 "heads": sum_heads(model.config, output.stats, scored),
             }
 
-        self._mesh, self._sum_batch = mesh, jax.jit(sum_batch)
+        self._mesh, self._sum_batch = mesh, jax.jit(sum_batch, out_shardings=replicated(mesh))
 
     def __call__(self, weights: Any, rows: Rows, batch_size: int, limit: int | None = None, label: str = "") -> Scores:
         """Scores all rows, or `limit` of them spread evenly. A `label` asks for a progress bar."""
-        weights = jax.device_put(weights, sharding.replicated(self._mesh))
-        batches = evaluation_batches(rows, batch_size, limit)
+        weights, readers = place_weights(self._mesh, weights), evaluation_readers(rows, batch_size, limit)
         total, pending = None, None
         with jax.set_mesh(self._mesh):
-            for batch in track(batches, label, math.ceil(min(limit or len(rows), len(rows)) / batch_size)):
-                sums = self._sum_batch(weights, jax.device_put(batch, sharding.by_batch(self._mesh)))
+            for read in track(readers, label, len(readers)):
+                sums = self._sum_batch(weights, place_batch(self._mesh, batch_size, read))
                 total, pending = _add(total, pending), sums  # a batch behind, so that the device never waits
         total = _add(total, pending)
         if not (tokens := int(total["counts"].sum())):

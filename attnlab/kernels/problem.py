@@ -52,6 +52,10 @@ class Upstream(NamedTuple):
     lse: Float[Array, "batch heads queries"]
     delta: Float[Array, "batch heads queries"]  # the dot product of the output and its gradient
 
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        """To sum gradients in. They seem to depend on `delta`, or XLA would make every layer's at once."""
+        return jnp.full(shape, self.delta[0, 0, 0] == jnp.inf, jnp.float32)
+
     def padded(self, queries: int, dim: int = 1) -> "Upstream":
         rows = (pad_to_multiples(x, 1, 1, queries) for x in (self.lse, self.delta))
         return Upstream(pad_to_multiples(self.d_out, 1, queries, 1, dim), *rows)

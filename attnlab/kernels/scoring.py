@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Float, Int
 
@@ -38,9 +39,34 @@ class ScoreMod:
 
     def __call__(self, score: Array, head: Array, query: Array, key: Array) -> Array:
         def of_scalars(*scalars: Array) -> Array:
-            return jax.core.eval_jaxpr(self.jaxpr, self.captured, *scalars)[0]
+            return _evaluate(self.jaxpr, [*self.captured, *scalars])[0]
 
-        return jnp.vectorize(of_scalars)(score, head, query, key).astype(jnp.float32)
+        return jnp.vectorize(of_scalars if self.captured else self.function)(score, head, query, key).astype(
+            jnp.float32
+        )
+
+    def on_tile(self, scores: Array, head: Array, query: Array, key: Array) -> Array:
+        """For kernels, which cannot take captured arrays: the function itself, on a whole tile at once."""
+        return jnp.broadcast_to(self.function(scores, head, query, key), scores.shape).astype(jnp.float32)
+
+
+def _evaluate(jaxpr: Any, inputs: list[Array]) -> list[Array]:
+    """JAX's own `eval_jaxpr` returns to the mesh of the tracing, which is not the one inside a `shard_map`."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atoms: list[Any]) -> list[Any]:
+        return [
+            np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom] for atom in atoms
+        ]
+
+    for equation in jaxpr.eqns:
+        primitive, arguments = equation.primitive, read(equation.invars)
+        if primitive.name == "jit":
+            results = _evaluate(equation.params["jaxpr"], [*equation.params["jaxpr"].consts, *arguments])
+        else:
+            results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
+        values |= zip(equation.outvars, results if primitive.multiple_results else [results], strict=True)
+    return read(jaxpr.outvars)
 
 
 @jax.tree_util.register_dataclass

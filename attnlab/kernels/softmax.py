@@ -58,6 +58,12 @@ def finish(
     return out * per_row(inverse, out), sums.peak + log_total, log_total - sums.moment * inverse
 
 
+def nothing_seen(shape: tuple[int, ...]) -> Result:
+    """For queries of that shape: what a running merge starts from, in float32."""
+    zeros = jnp.zeros(shape[:3], jnp.float32).mT
+    return Result(jnp.zeros(shape, jnp.float32), zeros + FLOOR, zeros)
+
+
 def merge(results: Sequence[Result]) -> Result:
     """The exact result over the union of disjoint sets of keys."""
     if len(results) == 1:

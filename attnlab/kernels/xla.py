@@ -72,7 +72,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
         dq, totals = lax.fori_loop(0, bundle.steps, visit, (jnp.zeros(bundle.q.shape, jnp.float32), totals))
         return totals, (dq * scoring.scale).astype(dtype)
 
-    zeros = jnp.zeros(tiling.k.mT.shape, jnp.float32)
+    zeros = upstream.zeros(tiling.k.mT.shape)
     d_bias = None if scoring.bias is None else jnp.zeros(scoring.bias.values.shape, jnp.float32)
     lse, delta = map(tiling.bundle_per_query, (upstream.lse, upstream.delta))
     inputs = (tiling.bundles, tiling.bundle(upstream.d_out), lse, delta)

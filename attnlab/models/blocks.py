@@ -19,6 +19,7 @@ from attnlab.models.layers import Mlp, dropout, norm, subkey
 from attnlab.models.linformer import LinformerAttention
 from attnlab.models.positions import NoPositions
 from attnlab.models.variants import Linformer
+from attnlab.sharding.placement import by_token
 
 
 class Block(nnx.Module):
@@ -36,10 +37,10 @@ class Block(nnx.Module):
         self, x: Float[Array, "batch length width"], contexts: Sequence[Context], key: PRNGKeyArray | None
     ) -> tuple[Float[Array, "batch length width"], list[Stats]]:
         def enter(index: int, x: Array) -> Array:
-            return self.norms[index](x) if self.config.norm_first else x
+            return by_token(self.norms[index](x) if self.config.norm_first else x)
 
         def leave(index: int, x: Array, update: Array) -> Array:
-            x += dropout(update, self.config.dropout, subkey(key, index)).astype(x.dtype)
+            x = by_token(x + dropout(by_token(update), self.config.dropout, subkey(key, index)).astype(x.dtype))
             return x if self.config.norm_first else self.norms[index](x)
 
         statistics = []
@@ -72,7 +73,8 @@ class Stack(nnx.Module):
         call, statistics = Block.__call__, []
         if self.config.remat and contexts[0].cache is None:
             # Attention's output is small, and at long contexts by far the dearest to make again.
-            call = jax.checkpoint(call, policy=jax.checkpoint_policies.save_only_these_names(SAVED))
+            saved = () if self.config.remat == "full" else (SAVED,)
+            call = jax.checkpoint(call, policy=jax.checkpoint_policies.save_only_these_names(*saved))
         for index in layers:
             x, stats = call(self.blocks[index], x, [each.of_layer(index) for each in contexts], subkey(key, index))
             statistics += stats

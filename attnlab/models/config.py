@@ -48,13 +48,14 @@ class Model:
     tie_embeddings: bool = True
     dropout: float = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"  # of the computation; weights are float32
-    remat: bool = False
+    remat: bool | Literal["full"] = False  # True keeps attention's output, and "full" only each block's input
+    mlp_chunk: int | None = None  # the most tokens that an MLP takes at a time on one device
     backend: Backend = "auto"
     lora: Lora | None = None
 
     def __post_init__(self) -> None:
         sizes = ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "vocab_size", "encoder_layers")
-        require_at_least(1, self, *sizes, "max_length", "max_documents")
+        require_at_least(1, self, *sizes, "max_length", "max_documents", "mlp_chunk")
         require_at_least(1e-30, self, "norm_epsilon")
         if reason := next(self._obstacles(), None):
             raise InputError(reason)
@@ -101,6 +102,8 @@ class Model:
             yield f"Model.kv_heads ({self.kv_heads}) must divide Model.heads ({self.heads})."
         if self.lora and "gate" in self.lora.targets and self.activation != "swiglu":
             yield "Lora.targets has 'gate', and only a SwiGLU model has that projection."
+        if self.backend == "cudnn":
+            yield "Model.backend cannot be 'cudnn': models report entropy, and cuDNN gives none."
         if not 0 <= self.dropout < 1:
             yield f"Model.dropout must be at least 0 and less than 1, not {self.dropout}."
         for name, entries in (("attention", attention), ("positions", positions)):

@@ -14,6 +14,9 @@ from attnlab.models.config import Model
 from attnlab.models.lora import AdaptedLinear
 from attnlab.models.positions import Learned, Sinusoidal
 from attnlab.models.variants import Projection
+from attnlab.sharding import chunks
+from attnlab.sharding.mesh import TENSOR
+from attnlab.sharding.placement import by_token
 
 
 def initial_scale(fan_in: int) -> float:
@@ -57,13 +60,19 @@ def require_length(config: Model, length: int, what: str) -> None:
 
 class Mlp(nnx.Module):
     def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
-        width, hidden = config.width, config.hidden_width
+        width, hidden, self.chunk = config.width, config.hidden_width, config.mlp_chunk
         self.gate = linear(config, "gate", width, hidden, rngs) if config.activation == "swiglu" else None
         self.up = linear(config, "up", width, hidden, rngs)
         self.down = linear(config, "down", hidden, width, rngs)
 
-    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        return self.down(jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x))
+    def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
+        if self.chunk is None or (count := chunks.chunk_count(*x.shape[:2], self.chunk)) == 1:
+            return self._transform(x)
+        return chunks.join(chunks.transform_each(Mlp._transform, self, chunks.cut(x, count)), x.shape[1])
+
+    def _transform(self, x: Array) -> Array:
+        hidden = jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x)
+        return self.down(by_token(hidden, (TENSOR,)))
 
 
 class Vocabulary(nnx.Module):
@@ -85,7 +94,8 @@ class Vocabulary(nnx.Module):
             and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size
         ):
             raise InputError(f"Token ids run from {ids.min()} to {ids.max()}; the vocabulary has {self.size}.")
-        return self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False).astype(self.config.dtype)
+        rows = self.embedding[...].at[by_token(tokens)].get(mode="fill", wrap_negative_indices=False)
+        return by_token(rows.astype(self.config.dtype))
 
     @property
     def output_table(self) -> Float[Array, "vocabulary width"]:

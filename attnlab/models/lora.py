@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -30,5 +31,5 @@ def merge_adapters(weights: Any, lora: Lora) -> Any:
         return weights
     merged = {name: merge_adapters(each, lora) for name, each in weights.items()}
     if "lora_a" in merged:
-        merged["kernel"] += lora.scale * jnp.matmul(merged.pop("lora_a"), merged.pop("lora_b"), precision="highest")
+        merged["kernel"] = merged["kernel"] + lora.scale * np.matmul(merged.pop("lora_a"), merged.pop("lora_b"))
     return merged

@@ -16,7 +16,8 @@ from attnlab.training.records import read_metrics
 def measure_run(
     run: Run, experiment: Experiment, score_tokens: int | None, sample_tokens: int, multiples: Sequence[int]
 ) -> dict[str, Any]:
-    evaluator, lines = Evaluator(run.model(), run.tokenizer(), experiment.objective), read_metrics(run)
+    evaluator = Evaluator(run.on_host(), run.tokenizer(), experiment.objective, mesh=experiment.training.mesh)
+    lines = read_metrics(run)
     text = load_splits(experiment.data, experiment.objective, evaluator.config, evaluator.tokenizer).validation
     return {
         **evaluator.score(text, score_tokens),

@@ -6,30 +6,33 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from attnlab.errors import InputError
 
 
-def latest_step(folder: Path) -> int | None:
-    """Orbax gives a checkpoint's folder its bare number last of all."""
-    steps = [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
-    return max(steps, default=None)
+def latest_step(folder: epath.Path) -> int | None:
+    """Of those that are whole."""
+    if "://" not in str(folder):  # orbax gives a checkpoint's folder its bare number last of all
+        return max((int(path.name) for path in Path(folder).glob("*") if path.name.isdecimal()), default=None)
+    with _failing_as(f"{folder} cannot be read", "Check the bucket and your credentials."):
+        return max(ocp.utils.checkpoint_steps(folder) if folder.exists() else (), default=None)
 
 
-def restore(folder: Path, step: int, name: str, like: Any, where: jax.sharding.Sharding) -> Any:
-    """One item of a checkpoint. `like` is a tree of its shapes."""
-    path = folder.resolve() / str(step)
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), like)
-    with _failing_as(f"The checkpoint {path} cannot be read", "Delete it to go back to the one before."):
-        return ocp.StandardCheckpointer().restore(path / name, like)
+def restore(folder: epath.Path, step: int, name: str, like: Any) -> Any:
+    """One item of a checkpoint. `like` is a tree of its shapes; those without a sharding come as NumPy arrays."""
+    like = jax.tree.map(lambda x: x if x.sharding else np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
+    with _failing_as(f"The checkpoint {folder / str(step)} cannot be read", "Delete it to go back to the one before."):
+        return ocp.StandardCheckpointer().restore(folder / str(step) / name, like)
 
 
 class Saver(contextlib.AbstractContextManager):
     """Saves in the background. A failure is raised by the next call, or on leaving."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: epath.Path, keep: int) -> None:
+        self._folder = folder
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         with self._reporting():
             self._manager = ocp.CheckpointManager(self._folder, options=options)

@@ -12,6 +12,7 @@ import filelock
 import jax
 import numpy as np
 import xxhash
+from etils import epath
 
 from attnlab.data.locations import is_hub_name
 from attnlab.data.tokenizers import Tokenizer
@@ -32,6 +33,7 @@ WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the items of a checkpoint
 class Run(StoredModel):
     folder: Path
     step: int | None = None  # of the weights. None: the newest
+    checkpoint_folder: str | None = None  # of a run that is yet to start. Later, model.json tells
 
     def __post_init__(self) -> None:
         self.name = str(self.folder)
@@ -39,7 +41,6 @@ class Run(StoredModel):
         self.config_file = self.folder / "config.gin"
         self.metrics_file = self.folder / "metrics.jsonl"
         self.tensorboard = self.folder / "tensorboard"
-        self.checkpoints = self.folder / "checkpoints"
         self.tokenizer_folder = self.folder / "tokenizer"
         self.profile = self.folder / "profile"
 
@@ -60,6 +61,21 @@ class Run(StoredModel):
             raise InputError(f"{self.folder} has format version {version}, and this attnlab reads {FORMAT_VERSION}.")
         return manifest
 
+    @property
+    def checkpoints(self) -> epath.Path:
+        elsewhere = self.checkpoint_folder
+        if elsewhere is None and self.manifest_file.exists():
+            elsewhere = self.manifest()["training"]["checkpoint_folder"]
+        return epath.Path(elsewhere or self.folder.resolve() / "checkpoints")
+
+    def owner_of_checkpoints(self) -> dict[str, Any] | None:
+        """A folder outside the run's has a copy of model.json, so that no other run takes it over."""
+        if self.checkpoint_folder is None or self.latest_step() is None:
+            return None
+        if not (copy := self.checkpoints / self.manifest_file.name).exists():
+            raise InputError(f"{self.checkpoints} holds checkpoints that are not attnlab's.")
+        return json.loads(copy.read_bytes())
+
     def latest_step(self) -> int | None:
         return checkpoints.latest_step(self.checkpoints)
 
@@ -68,7 +84,13 @@ class Run(StoredModel):
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file. Choose another --workdir.")
         if not self.manifest_file.exists():
-            ours = (self.config_file, self.metrics_file, self.tensorboard, self.checkpoints, self.tokenizer_folder)
+            ours = (
+                self.config_file,
+                self.metrics_file,
+                self.tensorboard,
+                self.folder / "checkpoints",
+                self.tokenizer_folder,
+            )
             if taken := [path.name for path in ours if path.exists()]:
                 raise InputError(f"{self.folder} has a {taken[0]} and is no attnlab run. Choose another --workdir.")
             return False
@@ -87,9 +109,12 @@ class Run(StoredModel):
 
     def write(self, manifest: dict[str, Any], config: str | None, tokenizer: Tokenizer) -> None:
         replace_text(self.manifest_file, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
+        if self.checkpoint_folder is not None:
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            (self.checkpoints / self.manifest_file.name).write_bytes(self.manifest_file.read_bytes())
         if config is not None:
             replace_text(self.config_file, config)
-        if self.latest_step() is None and tokenizer.name != "bytes":
+        if tokenizer.name != "bytes" and not (self.latest_step() and self.tokenizer_folder.exists()):
             tokenizer.save(self.tokenizer_folder)
 
     def tokenizer_name(self) -> str:
@@ -104,24 +129,23 @@ class Run(StoredModel):
         return step
 
     def weights(self) -> Weights:
-        step, frozen = self.revision(), self.frozen_weights()
-        shapes = without(weight_shapes(self.model_config()), by_path(frozen))
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        return joined(frozen, checkpoints.restore(self.checkpoints, step, WEIGHTS, shapes, here))
+        step, config = self.revision(), self.model_config()
+        frozen = frozen_weights(self.manifest()["start"], self.name) if config.lora else {}
+        shapes = without(weight_shapes(config), by_path(frozen))
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+        return joined(frozen, checkpoints.restore(self.checkpoints, step, WEIGHTS, shapes))
 
-    def frozen_weights(self) -> Weights:
-        """A LoRA run saves only what it trains. The rest is read from where it started, and must not have changed."""
-        if self.model_config().lora is None:
-            return {}
-        start = self.manifest()["start"]
-        try:
-            base = open_model(start["name"], start["revision"])
-            weights = base.weights()
-        except InputError as error:
-            raise InputError(f"{self.folder} holds only adapters, and needs {start['name']}. {error}") from error
-        if fingerprint(weights) != start["fingerprint"]:
-            raise InputError(f"{self.folder} holds adapters for {start['name']}, whose weights have since changed.")
-        return base.merged(weights)
+
+def frozen_weights(start: dict[str, Any], run: str) -> Weights:
+    """A LoRA run saves only what it trains. The rest is read from where it started, and must not have changed."""
+    try:
+        base = open_model(start["name"], start["revision"])
+        weights = base.weights()
+    except InputError as error:
+        raise InputError(f"{run} holds only adapters, and needs {start['name']}. {error}") from error
+    if fingerprint(weights) != start["fingerprint"]:
+        raise InputError(f"{run} holds adapters for {start['name']}, whose weights have since changed.")
+    return base.merged(weights)
 
 
 def open_model(name: str | os.PathLike, revision: Any = None) -> StoredModel:

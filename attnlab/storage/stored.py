@@ -3,6 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 
+import jax
 from flax import nnx
 
 from attnlab.data.tokenizers import Tokenizer, load_tokenizer
@@ -22,7 +23,7 @@ class StoredModel(ABC):
 
     @abstractmethod
     def weights(self) -> Weights:
-        """In float32, on the first device."""
+        """As float32 NumPy arrays, in this host's memory."""
 
     @abstractmethod
     def tokenizer_name(self) -> str:
@@ -36,7 +37,11 @@ class StoredModel(ABC):
         return load_tokenizer(self.tokenizer_name())
 
     def model(self, config: Model | None = None) -> Transformer:
-        """`config` may differ from the stored one in anything that leaves the weights as they are."""
+        """On one device. `config` may differ from the stored one in anything that leaves the weights as they are."""
+        return jax.device_put(self.on_host(config))
+
+    def on_host(self, config: Model | None = None) -> Transformer:
+        """The same with NumPy weights, which may be too large for one device, to be placed on a mesh."""
         stored = self.model_config()
         if config not in (None, stored) and (reason := misfit(weight_shapes(stored), weight_shapes(config or stored))):
             raise InputError(f"Those settings need other weights than {self.name} has: {reason}.")

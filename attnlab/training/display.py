@@ -8,6 +8,7 @@ import time
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from attnlab.progress import console
+from attnlab.sharding.hosts import is_leader
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,9 @@ _SECONDS_BETWEEN_LINES = 10
 class Display(contextlib.AbstractContextManager):
     def __init__(self, step: int, steps: int) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4)
+        self._bar = Progress(
+            *columns, console=console, disable=not (console.is_terminal and is_leader()), refresh_per_second=4
+        )
         self._task = self._bar.add_task("compiling", total=steps, completed=step)
         self._steps, self._next_line = steps, 0.0
         self._bar.start()

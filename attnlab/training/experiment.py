@@ -11,9 +11,9 @@ from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.config import Model
-from attnlab.sharding import DATA
+from attnlab.sharding.mesh import Work, require_axes
 
-_NOT_COUNTS = ("start_from", "seed", "mesh", "peak_tflops")
+_NOT_COUNTS = ("start_from", "checkpoint_folder", "seed", "mesh", "peak_tflops")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,9 @@ class Training:
     validation_tokens: int = 65_536  # about this many, spread over the validation text
     checkpoint_every: int = 250
     keep_checkpoints: int = 3
+    checkpoint_folder: str | None = None  # such as gs://bucket/run. None: in the run's folder
     peak_tflops: float | None = None  # of one device, for MFU. None: an H100's or H200's in bfloat16, else no MFU
-    mesh: dict[str, int] = dataclasses.field(default_factory=dict)  # empty: data-parallel over all devices
+    mesh: dict[str, int] = dataclasses.field(default_factory=dict)  # sizes of data, fsdp, context and tensor
 
     def __post_init__(self) -> None:
         counts = [field.name for field in dataclasses.fields(self) if field.name not in _NOT_COUNTS]
@@ -77,17 +78,18 @@ class Training:
         for name in ("seed", "steps"):
             if not 0 <= getattr(self, name) < 2**31:
                 raise InputError(f"Training.{name} must be at least 0 and below 2**31, not {getattr(self, name)}.")
-        if unknown := set(self.mesh) - {DATA}:
-            raise InputError(
-                f"Training.mesh (MESH) has the axis {min(unknown)!r}. Training shards over {DATA!r} alone."
-            )
+        require_axes(self.mesh)
         if self.batch_size % self.accumulation:
             raise InputError(f"Training.accumulation ({self.accumulation}) must divide BATCH_SIZE ({self.batch_size}).")
 
     def anchored(self) -> "Training":
-        """With an absolute path, so that a stored description works from any folder."""
-        path = Path(self.start_from or "").expanduser()
-        return dataclasses.replace(self, start_from=str(path.resolve())) if self.start_from and path.exists() else self
+        """With absolute paths, so that a stored description works from any folder."""
+        start, folder = self.start_from, self.checkpoint_folder
+        if start and (path := Path(start).expanduser()).exists():
+            start = str(path.resolve())
+        if folder and "://" not in folder:
+            folder = str(Path(folder).expanduser().resolve())
+        return dataclasses.replace(self, start_from=start, checkpoint_folder=folder or None)
 
     @property
     def pass_size(self) -> int:
@@ -108,3 +110,7 @@ class Experiment:
             raise InputError("Model.lora adapts a trained model. Name one with --model.")
         if self.objective.task is not None and (source := self.data.source or self.data.validation_source):
             raise InputError(f"Objective.task makes its own data, so {source} would not be read.")
+
+    @property
+    def work(self) -> Work:
+        return Work(self.training.pass_size, self.objective.seq_len, self.model.key_heads)

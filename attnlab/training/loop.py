@@ -1,10 +1,13 @@
 """The training loop."""
 
+import contextlib
 import functools
 import logging
 import math
 import os
+import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +15,26 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from attnlab import sharding
 from attnlab.attention.backends import require_device
 from attnlab.data.batches import Batch, evaluation_batches
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import head_means
 from attnlab.evaluation.maps import MapDrawer
 from attnlab.evaluation.scores import Scorer
+from attnlab.sharding import hosts
+from attnlab.sharding.mesh import make_mesh
+from attnlab.sharding.placement import place_batch, place_weights
 from attnlab.storage import checkpoints
 from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run
 from attnlab.training import throughput
+from attnlab.training.compiling import CompiledStep, advice_on_memory
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
 from attnlab.training.records import Records
 from attnlab.training.signals import Stopped, stop_requests
 from attnlab.training.start import read_start
-from attnlab.training.step import Metrics, State, Stepper, memory_bytes
+from attnlab.training.step import Metrics, State
 
 logger = logging.getLogger(__name__)
 
@@ -41,54 +47,62 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
 
     With `profile`, a few steps after the first are traced.
     """
-    training, device = experiment.training, jax.devices()[0].device_kind
-    mesh = sharding.make_mesh(training.mesh, training.pass_size)
+    training, device = experiment.training.anchored(), jax.devices()[0]
+    mesh = make_mesh(training.mesh, experiment.work)
     require_device(experiment.model.backend, device)
-    plan, run = Plan.of(experiment), Run(Path(workdir).expanduser())
+    plan, run = Plan.of(experiment), Run(Path(workdir).expanduser(), checkpoint_folder=training.checkpoint_folder)
     plan.require_same_run(run)
-    with run.locked():
+    with run.locked() if hosts.is_leader() else contextlib.nullcontext(), advice_on_memory():
         plan.require_same_run(run)  # again, now that no other process can change the answer
         step = run.latest_step() or 0
         if step >= training.steps:
             logger.info("%s has reached step %d. Raise STEPS to go on.", run.folder, step)
             return
         size, backends = f"{plan.parameters:,}", " and ".join(plan.backends)
-        logger.info("%s parameters on %d x %s, attention backend %s.", size, mesh.size, device, backends)
+        logger.info("%s parameters on %d x %s, attention backend %s.", size, mesh.size, device.device_kind, backends)
         logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
         with jax.set_mesh(mesh), Display(step, training.steps) as display:
             trainer = Trainer(plan, mesh, run, step)
-            run.write(plan.manifest() | {"start": trainer.start_record}, config, plan.tokenizer)
+            hosts.wait_for_all("every host has read the folder")
+            if hosts.is_leader():
+                run.write(plan.manifest() | {"start": trainer.start_record}, config, plan.tokenizer)
             saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints)
             with stop_requests() as stops, saver, Records(run, step, config) as records:
                 advance = functools.partial(trainer.run, records, saver, display, stops)
                 if profile:
                     advance(until=min(step + 2, training.steps - 1))
-                    with jax.profiler.trace(run.profile, create_perfetto_trace=True):
+                    with _traced(run) if hosts.is_leader() else contextlib.nullcontext():
                         advance(until=trainer.step + PROFILED_STEPS)
-                    logger.info("Open %s at ui.perfetto.dev.", max(run.profile.rglob("perfetto_trace.json.gz")))
                 advance(until=training.steps)
-        if stops:
-            raise Stopped(trainer.step, stops[0])
+        if stops or trainer.stopped:
+            raise Stopped(trainer.step, stops[0] if stops else signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _traced(run: Run) -> Iterator[None]:
+    with jax.profiler.trace(run.profile, create_perfetto_trace=True):
+        yield
+    logger.info("Open %s at ui.perfetto.dev.", max(run.profile.rglob("perfetto_trace.json.gz")))
 
 
 class Trainer:
     def __init__(self, plan: Plan, mesh: Mesh, run: Run, step: int) -> None:
         self.plan, self.mesh, self.step, self.stopped = plan, mesh, step, False
-        self.training, stepper = plan.experiment.training, Stepper(plan.experiment)
-        seed, everywhere = np.int32(self.training.seed), sharding.replicated(mesh)
-        start, self.start_record = read_start(plan.start, self.training.start_from, run, step)
-        start = jax.device_put(start, everywhere)
-        initialise = jax.jit(stepper.initial_state, donate_argnums=1, out_shardings=everywhere)
+        self.training, compiled = plan.experiment.training, CompiledStep(plan, mesh)
+        compiled.require_room()
+        self.advance, self.memory_bytes, stepper = compiled.advance, compiled.memory_bytes, compiled.stepper
+        adapted = plan.experiment.model.lora is not None
+        start, self.start_record = read_start(plan.start, self.training.start_from, run, step, adapted)
+        start = place_weights(mesh, start)
         if step:
-            items = zip((WEIGHTS, OPTIMIZER), initialise.eval_shape(seed, start), strict=False)
-            weights, moments = (checkpoints.restore(run.checkpoints, step, *item, everywhere) for item in items)
+            items = zip((WEIGHTS, OPTIMIZER), compiled.state, strict=False)
+            weights, moments = (checkpoints.restore(run.checkpoints, step, *item) for item in items)
             self.state = State(weights, moments, start)
         else:
-            self.state = initialise(seed, start)
-        jitted = jax.jit(stepper.step, donate_argnums=0, out_shardings=everywhere)
-        self.advance = jitted.lower(*self._arguments()).compile()
-        self.memory_bytes = memory_bytes(self.advance)
-        self.scorer, self.map_drawer = Scorer(stepper.structure, mesh), MapDrawer(stepper.structure)
+            initialise = jax.jit(stepper.initial_state, donate_argnums=1, out_shardings=compiled.shardings)
+            self.state = initialise(np.int32(self.training.seed), start)
+        self.scorer, self.map_drawer = Scorer(stepper.structure, mesh), MapDrawer(stepper.structure, mesh)
+        self.any_host = hosts.Vote(mesh)
 
     def run(self, records: Records, saver: checkpoints.Saver, display: Display, stops: list[int], until: int) -> None:
         """Up to step `until`, which is then reported. A request in `stops` ends it sooner, with a checkpoint."""
@@ -99,7 +113,7 @@ class Trainer:
                 self.state, metrics = self.advance(*self._arguments())
             if waiting is not None:  # a step behind, so that the device always has work queued
                 self._report(records, display, self.step, waiting)
-            self.step, waiting, self.stopped = self.step + 1, metrics, bool(stops)
+            self.step, waiting, self.stopped = self.step + 1, metrics, self.any_host(bool(stops))
             validating = self._due(training.validate_every)
             saving = self.stopped or self._due(training.checkpoint_every)
             if validating or saving or self.step == until:
@@ -110,7 +124,7 @@ class Trainer:
             saver.check()
 
     def _arguments(self) -> tuple[State, Batch, np.int32, np.int32]:
-        batch = jax.device_put(self.plan.batch(self.step), sharding.by_batch(self.mesh))
+        batch = place_batch(self.mesh, self.training.batch_size, functools.partial(self.plan.batch, self.step))
         return self.state, batch, np.int32(self.training.seed), np.int32(self.step)
 
     def _due(self, every: int) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from attnlab.attention import backends
-from attnlab.data.batches import Batch, Rows, training_batch
+from attnlab.data.batches import Batch, Integers, Rows, training_batch
 from attnlab.data.loading import load_splits, with_vocabulary
 from attnlab.data.tokenizers import Tokenizer, load_tokenizer
 from attnlab.errors import InputError
@@ -26,10 +26,11 @@ from attnlab.training.throughput import product_flops
 
 # What a continued run may change. Data is compared by its fingerprint, so that files may move.
 _FREE = {
-    "model": {"backend", "remat"},
+    "model": {"backend", "remat", "mlp_chunk"},
     "objective": set(),
     "optimizer": set(),
-    "training": {field.name for field in dataclasses.fields(Training)} - {"batch_size", "seed", "start_from"},
+    "training": {field.name for field in dataclasses.fields(Training)}
+    - {"batch_size", "seed", "start_from", "checkpoint_folder"},
 }
 
 
@@ -59,9 +60,9 @@ class Plan:
         experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored(), training=training)
         return cls(experiment, tokenizer, rows, validation, splits.fingerprint, start, *traced)
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int, own: Integers | None = None) -> Batch:
         training = self.experiment.training
-        return training_batch(self.training_rows, training.seed, step, training.batch_size)
+        return training_batch(self.training_rows, training.seed, step, training.batch_size, own)
 
     def manifest(self) -> dict[str, Any]:
         return {
@@ -74,6 +75,8 @@ class Plan:
     def require_same_run(self, run: Run) -> None:
         if run.has_results() and (difference := next(self._differences(run.manifest()), None)):
             raise InputError(f"{run.folder} holds another run: {difference}. Choose another --workdir.")
+        if (owner := run.owner_of_checkpoints()) and (difference := next(self._differences(owner), None)):
+            raise InputError(f"{run.checkpoints} holds another run: {difference}. Choose another checkpoint_folder.")
 
     def _differences(self, stored: dict[str, Any]) -> Iterator[str]:
         current = self.manifest()

@@ -15,6 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from attnlab.pictures import head_grid, to_pixels
+from attnlab.sharding.hosts import is_leader
 from attnlab.storage.runs import Run, replace_text
 
 type PerHead = Mapping[str, Sequence[Float[np.ndarray, "heads"]]]
@@ -24,8 +25,10 @@ class Events(contextlib.AbstractContextManager):
     """Writes at once. SummaryWriter queues, so a kill could lose points that lie before a checkpoint."""
 
     def __init__(self, folder: Any, first_step: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._writer = EventsWriter(str(folder / "events"), filename_suffix=f".{time.time_ns()}")
+        self._writer: Any = None  # one host writes for all
+        if is_leader():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._writer = EventsWriter(str(folder / "events"), filename_suffix=f".{time.time_ns()}")
         # Tells TensorBoard to forget what earlier files hold from this step on.
         self._write(first_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -37,11 +40,13 @@ class Events(contextlib.AbstractContextManager):
             self._write(step, summary=each)
 
     def _write(self, step: int, **content: Any) -> None:
-        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
+        if self._writer:
+            self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._writer.flush()
 
     def __exit__(self, *error: object) -> None:
-        self._writer.close()
+        if self._writer:
+            self._writer.close()
 
 
 class Records(Events):
@@ -50,15 +55,16 @@ class Records(Events):
     def __init__(self, run: Run, step: int, config: str | None) -> None:
         super().__init__(run.tensorboard, step + 1)
         self._metrics = run.metrics_file
-        replace_text(
-            self._metrics, "".join(json.dumps(line) + "\n" for line in read_metrics(run) if line["step"] <= step)
-        )
+        if self._writer:
+            kept = (line for line in read_metrics(run) if line["step"] <= step)
+            replace_text(self._metrics, "".join(json.dumps(line) + "\n" for line in kept))
         if config is not None:
             self.add(step + 1, [summary.text("config", textwrap.indent(config, "    "))])
 
     def line(self, values: Mapping[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(values) + "\n")
+        if self._writer:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(values) + "\n")
 
     def entropy(self, step: int, layers: Sequence[str], heads: PerHead) -> None:
         values = {}

@@ -6,7 +6,7 @@ from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
 from attnlab.models.config import Model
 from attnlab.models.weights import Weights, misfit, weight_shapes
-from attnlab.storage.runs import Run, fingerprint
+from attnlab.storage.runs import Run, fingerprint, frozen_weights
 from attnlab.storage.stored import StoredModel
 
 
@@ -29,10 +29,11 @@ def require_fit(stored: StoredModel, config: Model, tokenizer: Tokenizer) -> Non
         )
 
 
-def read_start(stored: StoredModel | None, name: str | None, run: Run, step: int) -> Start:
+def read_start(stored: StoredModel | None, name: str | None, run: Run, step: int, adapted: bool) -> Start:
     if stored is None:
         return Start({}, None)
     if step:
-        return Start(run.frozen_weights(), run.manifest()["start"])
+        record = (run.owner_of_checkpoints() or run.manifest())["start"]
+        return Start(frozen_weights(record, run.name) if adapted else {}, record)
     revision, weights = stored.revision(), stored.weights()
     return Start(stored.merged(weights), {"name": name, "revision": revision, "fingerprint": fingerprint(weights)})

@@ -15,6 +15,7 @@ from attnlab.evaluation.losses import read_batch, total_loss
 from attnlab.models.build import abstract_model, build_model
 from attnlab.models.weights import Weights, by_path, joined, weights_of, without
 from attnlab.training.experiment import Experiment
+from attnlab.training.throughput import visible_pairs
 
 
 class State(NamedTuple):
@@ -66,7 +67,7 @@ class Stepper:
             model = nnx.merge(self.structure, joined(state.frozen, weights))
             output, targets, scored = read_batch(model, batch, key)
             loss = total_loss(output.hidden, model.vocabulary.output_table, targets, scored.astype(jnp.float32))
-            pairs = sum(each.visible.sum(dtype=jnp.float32) for each in output.stats.values())
+            pairs = visible_pairs(output.stats)
             return loss, (scored.sum(), sum_heads(self.config, output.stats, scored), pairs)
 
         weights, one_pass = state.weights, jax.value_and_grad(summed_loss, has_aux=True)
@@ -84,11 +85,3 @@ class Stepper:
         (loss, (count, heads, pairs)), gradients = sums
         share = 1 / jnp.maximum(count, 1)
         return loss * share, optax.tree.scale(share, gradients), heads, pairs
-
-
-def memory_bytes(compiled: jax.stages.Compiled) -> int:
-    """What a compiled step needs on each device: state, batch and scratch."""
-    sizes: Any = compiled.memory_analysis()
-    return (
-        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
-    )

@@ -9,7 +9,7 @@ import optax
 
 from attnlab.bench.timing import median_seconds
 from attnlab.models.positions import Rope
-from attnlab.training.step import memory_bytes
+from attnlab.training.compiling import memory_bytes
 from benchmarks.peers.jobs import Case
 
 

@@ -152,8 +152,7 @@ class HostCache(LayerCache):
                 [so_far, reading.attend(call, [Stretch(p, rows, indices) for p in call.parts], backend)]
             )
 
-        zeros = jnp.zeros(call.q.shape[:3]).mT
-        nothing = Result(jnp.zeros(call.q.shape), zeros + softmax.FLOOR, zeros)
+        nothing = softmax.nothing_seen(call.q.shape)
         result = lax.fori_loop(self.padding.min() // self.block, -(-self.length // self.block), visit, nothing)
         return result._replace(out=result.out.astype(call.q.dtype))
 

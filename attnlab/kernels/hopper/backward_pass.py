@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from attnlab.kernels.blocks import query_blocks
 from attnlab.kernels.hopper import layouts
-from attnlab.kernels.hopper.inputs import Inputs, Place, modify
+from attnlab.kernels.hopper.inputs import Inputs, Place
 from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
 from attnlab.kernels.hopper.tuning import Tuning
 from attnlab.kernels.problem import Gradients, Problem, Upstream, crop_like
@@ -47,7 +47,7 @@ def backward(problem: Problem, upstream: Upstream, tuning: Tuning) -> Gradients:
     (batch, keys, kv_heads, dim), dtype = padded.k.shape, padded.k.dtype
     visits = query_blocks(padded.start, padded.end, keys, TILE, BLOCK)
     inputs = Inputs.of(padded, layouts.visit_table(visits, padded.q.shape[1] // BLOCK))
-    dq_sum = jax.new_ref(jnp.zeros(padded.q.shape, jnp.float32))
+    dq_sum = jax.new_ref(upstream.zeros(padded.q.shape))
 
     def kernel(inputs: Inputs, upstream: Upstream, dk: Ref, dv: Ref, *buffers: Ref) -> None:
         place, scratch = inputs.place(lax.axis_index("head"), kv_heads, lax.axis_index("tile")), Scratch(*buffers)
@@ -156,7 +156,7 @@ def _compute(
         def lse() -> Array:
             return plgpu.load(scratch.statistics.at[slot, 0], layout=PER_COLUMN)
 
-        if scoring.score_mod is None:
+        if (score_mod := scoring.score_mod) is None:
             offset, s = lse(), plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products)
             p = masked(jnp.exp2(s * (scoring.scale * LOG2_E) - along(1, offset, shape)), 0.0)
             return p, p
@@ -165,7 +165,7 @@ def _compute(
         keys = (pl.ds(first_key, ROWS), PER_ROW)
         indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_COLUMN), keys)
         ones = plgpu.layout_cast(jnp.ones_like(s), MATRIX)
-        modified, slope = jax.jvp(functools.partial(modify, scoring, indices), (s,), (ones,))
+        modified, slope = jax.jvp(lambda s: score_mod.on_tile(s, *indices), (s,), (ones,))
         p = jnp.where(s > HIDDEN, jnp.exp2(modified * LOG2_E - along(1, lse(), shape)), 0.0)
         # A hidden score's slope may be NaN. For a constant slope, as ALiBi has, this test compiles to nothing.
         return p, jnp.where((jnp.abs(slope) < jnp.inf) | (p > 0), p * slope, 0.0)

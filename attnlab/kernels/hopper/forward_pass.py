@@ -13,7 +13,7 @@ from jaxtyping import Array
 from attnlab.kernels import softmax
 from attnlab.kernels.blocks import key_blocks
 from attnlab.kernels.hopper import layouts
-from attnlab.kernels.hopper.inputs import Inputs, Place, modify
+from attnlab.kernels.hopper.inputs import Inputs, Place
 from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
 from attnlab.kernels.hopper.tuning import Tuning
 from attnlab.kernels.problem import Problem, Result, crop_like
@@ -137,7 +137,7 @@ def _compute(
         if scoring.score_mod is not None:
             keys = (pl.ds(block * size, size), PER_COLUMN)
             indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_ROW), keys)
-            s = jnp.maximum(modify(scoring, indices, s), HIDDEN)
+            s = jnp.maximum(scoring.score_mod.on_tile(s, *indices), HIDDEN)
 
         def hide() -> Array:
             key = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)

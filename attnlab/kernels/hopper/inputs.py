@@ -9,7 +9,6 @@ from jaxtyping import Array, Int
 from attnlab.kernels.blocks import Visits
 from attnlab.kernels.hopper.layouts import PER_ROW, Ref, along, load_vector
 from attnlab.kernels.problem import Problem
-from attnlab.kernels.scoring import Scoring
 
 
 class Place(NamedTuple):
@@ -60,9 +59,3 @@ class Inputs(NamedTuple):
             for ref, (at, layout) in ((self.query_positions, queries), (self.key_positions, keys))
         )
         return self.first_head[0] + head, query, key
-
-
-def modify(scoring: Scoring, indices: tuple[Array, Array, Array], scaled: Array) -> Array:
-    """`score_mod` on a whole tile at once."""
-    assert scoring.score_mod is not None
-    return jnp.broadcast_to(scoring.score_mod.function(scaled, *indices), scaled.shape).astype(jnp.float32)

@@ -53,7 +53,7 @@ class Pretrained(StoredModel):
     def weights(self) -> Weights:
         family, shapes = self._settings["model_type"], by_path(weight_shapes(self._config))
         wanted, spare_head = tensors_of(self._config, family), None
-        weights: dict[WeightPath, jax.Array] = {}
+        weights: dict[WeightPath, np.ndarray] = {}
         for name, values in self._tensors():
             tensor = wanted.pop(name.removeprefix(prefix(family)), None)
             if tensor is None and name == HEAD:
@@ -93,9 +93,8 @@ class Pretrained(StoredModel):
         return [self._folder / name for name in shards]
 
 
-@jax.jit(static_argnums=(1, 2))
-def _widen(values: jax.Array, transposed: bool, pieces: int) -> list[jax.Array]:
-    return jnp.split((values.T if transposed else values).astype(jnp.float32), pieces, axis=-1)
+def _widen(values: np.ndarray, transposed: bool, pieces: int) -> list[np.ndarray]:
+    return [np.ascontiguousarray(each, np.float32) for each in np.split(values.T if transposed else values, pieces, -1)]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

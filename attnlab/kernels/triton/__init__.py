@@ -1,0 +1,107 @@
+"""Span attention for NVIDIA GPUs from Ampere on, in Triton, through jax-triton."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+from jaxtyping import Array
+
+from attnlab.kernels import softmax
+from attnlab.kernels.blocks import Visits, key_blocks, query_blocks
+from attnlab.kernels.problem import Gradients, Problem, Result, Upstream, crop_like
+from attnlab.kernels.scoring import ScoreMod
+from attnlab.kernels.softmax import Sums
+from attnlab.kernels.triton import programs
+from attnlab.kernels.triton.translation import translate
+
+_VECTOR, _MATRIX = jax.ShapeDtypeStruct((2,), jnp.float32), jax.ShapeDtypeStruct((2, 2), jnp.float32)
+
+
+class Tiles(NamedTuple):
+    """They fit the 99 KB of shared memory that RTX cards have."""
+
+    tile: int
+    block: int
+    warps: int
+
+    @classmethod
+    def choose(cls, problem: Problem, forward: bool) -> "Tiles":
+        if _width(problem) * problem.q.dtype.itemsize > 256:
+            return cls(32, 16 if _width(problem) * problem.q.dtype.itemsize > 512 else 32, 4)
+        if forward:
+            return cls(128, 64, 8 if _width(problem) > 64 else 4)
+        return cls(64, 32 if _width(problem) * problem.q.dtype.itemsize > 128 else 64, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Triton:
+    compute_capability: int | None = None  # such as 80, to compile without a GPU
+
+    def forward(self, problem: Problem, entropy: bool) -> Result:
+        def step(peak: Array, total: Array, moment: Array, scores: Array) -> list[Array]:
+            return jax.tree.leaves(softmax.step(Sums(peak, total, moment), scores, 1.0, entropy))
+
+        tiles = Tiles.choose(problem, forward=True)
+        padded = problem.padded(tiles.tile, tiles.block, _width(problem))
+        per_query = jax.ShapeDtypeStruct(padded.q.swapaxes(1, 2).shape[:3], jnp.float32)
+        functions = {
+            "STEP": translate(step, *[_VECTOR] * 3, _MATRIX),
+            "FINISH": translate(lambda *sums: softmax.finish(Sums(*sums[:3]), sums[3]), *[_VECTOR] * 3, _MATRIX),
+        }
+        visits = key_blocks(padded.start, padded.end, tiles.tile, tiles.block)
+        out, *rows = self._launch(
+            programs.forward, padded, tiles, visits, (), [padded.q, per_query, per_query], functions
+        )
+        return Result(crop_like(out, problem.q), *(x[..., : problem.q.shape[1]] for x in rows))
+
+    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+        tile, block, _ = tiles = Tiles.choose(problem, forward=False)
+        padded, upstream = problem.padded(tile, tile, _width(problem)), upstream.padded(tile, _width(problem))
+        by_query = key_blocks(padded.start, padded.end, tile, block)
+        by_key = query_blocks(padded.start, padded.end, padded.k.shape[1], tile, block)
+        [dq] = self._launch(programs.backward_queries, padded, tiles, by_query, upstream, [padded.q], {})
+        dk, dv = self._launch(programs.backward_keys, padded, tiles, by_key, upstream, [padded.k, padded.v], {})
+        return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
+
+    def _launch(
+        self, program: Any, problem: Problem, tiles: Tiles, visits: Visits, extra: tuple, like: list, functions: dict
+    ) -> list[Array]:
+        """A program for each tile of each head of the first output."""
+        (batch, length, heads, _), scoring = like[0].shape, problem.scoring
+        whole_first = jnp.clip(visits.whole_first, visits.first, visits.last)
+        runs = jnp.stack(
+            [visits.first, whole_first, jnp.clip(visits.whole_last, whole_first, visits.last), visits.last], -1
+        )
+        positions = problem.query_positions, problem.key_positions, jnp.full(1, scoring.first_head, jnp.int32)
+        (_, queries, query_heads, dim), (_, keys, kv_heads, _) = problem.q.shape, problem.k.shape
+        return jax_triton.triton_call(
+            *(problem.q, problem.k, problem.v, (problem.start, problem.end, *positions), runs, *extra),
+            kernel=program,
+            out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like],
+            grid=(length // tiles.tile, heads, batch),
+            num_warps=tiles.warps,
+            num_stages=2,
+            backend_options={"enable_fp_fusion": True},
+            compute_capability=self.compute_capability,
+            SIZES=(queries, keys, query_heads, kv_heads, problem.start.shape[1], dim),
+            SCORING=(scoring.scale, scoring.heads),
+            MODIFY=scoring.score_mod and translate_score_mod(scoring.score_mod),
+            TILE=tiles.tile,
+            BLOCK=tiles.block,
+            **functions,
+        )
+
+
+def translate_score_mod(score_mod: ScoreMod) -> Any:
+    """A Triton function that gives the new score and its slope."""
+
+    def with_slope(score: Array, *where: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda score: score_mod.on_tile(score, *where), (score,), (jnp.float32(1),))
+
+    return translate(with_slope, jax.ShapeDtypeStruct((), jnp.float32), *[jax.ShapeDtypeStruct((), jnp.int32)] * 3)
+
+
+def _width(problem: Problem) -> int:
+    return max(1 << (problem.q.shape[3] - 1).bit_length(), 16)

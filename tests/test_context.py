@@ -1,0 +1,114 @@
+"""Attention over sequences that are split among devices."""
+
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import SCORE_MODS, XLA, random_packing
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import attnlab
+from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
+from attnlab.kernels import xla
+from attnlab.sharding.mesh import make_mesh
+
+
+@pytest.mark.parametrize(
+    ("pattern", "queries", "keys"),
+    [
+        (Causal(), 64, 64),  # a ring
+        (Prefix(21), 60, 60),  # whose rows cannot be dealt out
+        (Full(), 16, 64),
+        (Causal(), 32, 62),  # keys that do not split
+        (Causal(), 62, 62),  # nothing does
+        (Window(5, sinks=3), 64, 64),
+        (Window(20, sinks=18), 64, 64),  # a halo from two devices, and sinks that need a ring
+        (Window(22, causal=False), 64, 64),
+        (Window(5, sinks=3), 32, 64),
+        (Strided(4), 64, 64),
+        (Strided(3, causal=False), 64, 64),  # a stride that does not divide a device's stretch
+        (Strided(4), 12, 64),
+        (Dilated(4, 2), 64, 64),
+        (TopK(5), 64, 64),
+    ],
+    ids=str,
+)
+def test_every_way_of_fetching_keys_gives_the_plain_masks_result(pattern, queries, keys):
+    ids = np.stack(
+        [np.repeat([1, 2, 3, 0], [15, 24, keys - 41, 2]), random_packing(np.random.default_rng(keys), 1, keys)[0]]
+    )
+    with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
+        inputs = XLA.inputs(2, queries, keys, heads=4, kv_heads=2, dim=8)
+        XLA.check(inputs, pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"])
+
+
+def test_a_bias_gets_its_whole_gradient_round_the_ring():
+    q, k, v, _ = XLA.inputs(queries=32)
+    rng = np.random.default_rng(0)
+    biases = attnlab.RelativeBias(rng.standard_normal((2, 9), np.float32)), rng.standard_normal((32, 32), np.float32)
+
+    def loss(biases):
+        return sum((attnlab.attend(q, k, v, Strided(2), bias=each) ** 2).sum() for each in biases)
+
+    expected = jax.device_get(jax.jit(jax.grad(loss))(biases))
+    with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
+        jax.tree.map(XLA.assert_close, jax.jit(jax.grad(loss))(biases), expected)
+
+
+def test_a_score_mod_may_close_over_arrays():
+    def loss(q, k, v, slopes):
+        def score_mod(s, head, i, j):
+            return jax.nn.relu(s) - jnp.where(j > 0, slopes[head], 0) * (i - j)
+
+        return (attnlab.attend(q, k, v, Causal(), score_mod=score_mod) ** 2).sum()
+
+    inputs = *XLA.inputs(queries=32)[:3], np.array([0.1, 0.3], np.float32)
+    expected = jax.device_get(jax.jit(jax.grad(loss))(*inputs))
+    with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
+        XLA.assert_close(jax.jit(jax.grad(loss))(*inputs), expected)
+
+
+def test_explicit_axes_of_any_name():
+    mesh = jax.make_mesh((4,), ("tokens",), (AxisType.Explicit,), devices=jax.devices()[:4])
+    qkv = XLA.inputs(queries=32)[:3]
+    attend = jax.jit(lambda *qkv: attnlab.attend(*qkv, Strided(2)))
+    XLA.assert_close(attend(*jax.device_put(qkv, NamedSharding(mesh, P(None, "tokens")))), attend(*qkv))
+
+
+def test_causal_work_is_even_at_every_step_of_the_ring():
+    pairs = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Counting:
+        def forward(self, problem, entropy):
+            jax.debug.callback(lambda count: pairs.append(int(count)), (problem.end - problem.start).sum())
+            return xla.forward(problem, entropy)
+
+    with jax.set_mesh(make_mesh({"data": 1, "context": 4})):
+        jax.block_until_ready(attnlab.attend(*XLA.inputs(queries=512)[:3], Causal(), backend=Counting()))
+    jax.effects_barrier()
+    assert len(pairs) == 16 and sum(pairs) == 512 * 513 // 2 and max(pairs) < 1.02 * min(pairs)
+
+
+@pytest.mark.parametrize("length", [1024, 8192])
+@pytest.mark.parametrize(("pattern", "rows"), [(Window(17), 16), (Window(17, sinks=2), 16 + 8 * 2)], ids=str)
+def test_a_window_moves_only_its_halo(pattern, rows, length):
+    """Keys and values go one way and their gradients the other. Each device offers the others their sinks."""
+    mesh = make_mesh({"context": 8})
+    x = jax.ShapeDtypeStruct((1, length, 2, 8), np.float32, sharding=NamedSharding(mesh, P(None, "context")))
+
+    def both_passes(q, k, v, d_out):
+        out, pull = jax.vjp(lambda *qkv: attnlab.attend(*qkv, pattern), q, k, v)
+        return out, pull(d_out)
+
+    text = jax.jit(both_passes).lower(x, x, x, x).compile().as_text()
+    results = re.findall(r"= (.*?) (?:collective-permute|all-\w+|all-to-all|reduce-scatter)(?:-start)?\(", text)
+    moved = sum(
+        math.prod(map(int, shape.split(","))) for each in results for shape in re.findall(r"f32\[(.+?)\]", each)
+    )
+    assert 4 * 16 * 16 <= moved <= 4 * rows * 16
