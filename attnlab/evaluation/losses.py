@@ -82,7 +82,8 @@ def _cross_entropy(scores: Float[Array, "*tokens vocabulary"], targets: Int[Arra
 
 
 def _chunks(table: Table, *arrays: Array) -> tuple:
-    count = chunks.chunk_count(*arrays[0].shape[:2], max(CHUNK_LOGITS // len(table), 1))
+    batch, length, *_ = arrays[0].shape
+    count = chunks.chunk_count(batch, length, max(CHUNK_LOGITS // len(table), 1))
     return tuple(chunks.cut(by_token(x), count) for x in arrays)
 
 

@@ -50,19 +50,17 @@ class ScoreMod:
         return jnp.broadcast_to(self.function(scores, head, query, key), scores.shape).astype(jnp.float32)
 
 
-def _evaluate(jaxpr: Any, inputs: list[Array]) -> list[Array]:
+def _evaluate(jaxpr: Any, inputs: list[Array]) -> list[Any]:
     """JAX's own `eval_jaxpr` returns to the mesh of the tracing, which is not the one inside a `shard_map`."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atoms: list[Any]) -> list[Any]:
-        return [
-            np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom] for atom in atoms
-        ]
+        return [np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else values[atom] for atom in atoms]
 
     for equation in jaxpr.eqns:
         primitive, arguments = equation.primitive, read(equation.invars)
         if primitive.name == "jit":
-            results = _evaluate(equation.params["jaxpr"], [*equation.params["jaxpr"].consts, *arguments])
+            results: Any = _evaluate(equation.params["jaxpr"], [*equation.params["jaxpr"].consts, *arguments])
         else:
             results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
         values |= zip(equation.outvars, results if primitive.multiple_results else [results], strict=True)

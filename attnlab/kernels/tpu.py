@@ -132,7 +132,7 @@ class Walk:
 
         A step without work stays on the block before it, which is then not fetched again.
         """
-        _, groups, tiles = self.visits.first.shape
+        groups, tiles = self.visits.first.shape[1:]
         if not self.by_query:
             head, step = head * self.share + lax.rem(step, self.share), lax.div(step, self.share)
         group = lax.div(head, self.problem.q.shape[2] // groups)
@@ -162,7 +162,7 @@ class Walk:
             pl.when(has_work)(lambda: visit(step, *extra, *sums))
 
             @pl.when(index[3] == pl.num_programs(3) - 1)
-            def _() -> None:
+            def store() -> None:
                 for ref, value in zip(results, finish(*sums), strict=True):
                     ref[...] = value.astype(ref.dtype)
 

@@ -66,7 +66,7 @@ class Mlp(nnx.Module):
         self.down = linear(config, "down", hidden, width, rngs)
 
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
-        if self.chunk is None or (count := chunks.chunk_count(*x.shape[:2], self.chunk)) == 1:
+        if self.chunk is None or (count := chunks.chunk_count(len(x), x.shape[1], self.chunk)) == 1:
             return self._transform(x)
         return chunks.join(chunks.transform_each(Mlp._transform, self, chunks.cut(x, count)), x.shape[1])
 

@@ -54,7 +54,8 @@ _PAGE = """<!doctype html>
 <style>
 body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 1180px; margin: 2em auto; padding: 0 1em; color: #1c2330 }}
 table {{ border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }}
-th, td {{ padding: .3em .8em }} th {{ border-bottom: 1px solid }} h2 {{ font-size: 1.1em; margin-top: 1.8em }}
+th, td {{ padding: .3em .6em }} th {{ border-bottom: 1px solid }} td {{ white-space: nowrap }}
+h2 {{ font-size: 1.1em; margin-top: 1.8em }}
 img {{ width: 580px; max-width: 100%; margin-top: 1.5em }}
 </style>
 <h1>{title}</h1><p>{note}</p>

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,20 +25,21 @@ def _fetch(call: Call, part: Part, axis: Any) -> Part:
     length = call.k.shape[1]
     first = lax.axis_index(axis) * length
     if call.keep is not None or length % part.step:
-        return _with_keys(part, *lax.all_gather((call.k, call.v), axis, axis=1, tiled=True), 0)
+        return _with_keys(part, lax.all_gather((call.k, call.v), axis, axis=1, tiled=True), 0)
     if call.known_offset == 0 and call.q.shape[1] == length:  # the queries lie beside their own keys
         if part.within is not None:
             before, after = (math.ceil(distance / part.step) * part.step for distance in part.within)
             if before + after < (lax.axis_size(axis) - 1) * length:
-                return _with_keys(part, *(_with_halo(x, before, after, axis) for x in (call.k, call.v)), first - before)
+                return _with_keys(part, [_with_halo(x, before, after, axis) for x in (call.k, call.v)], first - before)
         if part.opening and part.reach is not None and part.reach <= length:
             return _with_opening(call, part, axis)
     positions = jnp.broadcast_to(first + jnp.arange(length), call.k.shape[:2])
     return dataclasses.replace(part, memory=Memory(call.k, call.v, positions), ring=axis)
 
 
-def _with_keys(part: Part, k: Array, v: Array, first: Array | int) -> Part:
+def _with_keys(part: Part, keys_and_values: Sequence[Array], first: Array | int) -> Part:
     """The keys are consecutive, from the position `first`."""
+    k, v = keys_and_values
     start, end = (jnp.clip(bound - first, 0, k.shape[1]) for bound in (part.start, part.end))
     positions = jnp.broadcast_to(first + jnp.arange(k.shape[1]), k.shape[:2])
     return dataclasses.replace(part, start=start, end=end, memory=Memory(k, v, positions))
@@ -73,6 +75,5 @@ def _with_opening(call: Call, part: Part, axis: Any) -> Part:
     shift = jnp.where(opens < first, opens, first - count)
     start, end = (jnp.clip(bound - shift, 0, count + length) for bound in (part.start, part.end))
     positions = jnp.concatenate([wanted, jnp.broadcast_to(first + jnp.arange(length), call.k.shape[:2])], axis=1)
-    return dataclasses.replace(
-        part, start=start, end=end, memory=Memory(*map(with_opening, (call.k, call.v)), positions)
-    )  # type: ignore[call-arg]
+    memory = Memory(with_opening(call.k), with_opening(call.v), positions)
+    return dataclasses.replace(part, start=start, end=end, memory=memory)

@@ -52,9 +52,8 @@ class Ring:
             dk, dv = self._pass_on((sums.k, sums.v))  # they follow their keys, and are home after a whole turn
             return (self._pass_on(held), sums._replace(k=dk, v=dv)), None
 
-        zeros = jax.tree.map(
-            lambda x: upstream.zeros(x.shape), Gradients(problem.q, problem.k, problem.v, bias and bias.values)
-        )
+        inputs = Gradients(problem.q, problem.k, problem.v, None if bias is None else bias.values)
+        zeros = jax.tree.map(lambda x: upstream.zeros(x.shape), inputs)
         (_, sums), _ = lax.scan(visit, (deal.held, zeros), jnp.arange(deal.size))
         dq, dk, dv = (deal.undo(x.astype(problem.q.dtype), 1) for x in (sums.q, sums.k, sums.v))
         return Gradients(dq, dk, dv, sums.bias)
