@@ -26,7 +26,7 @@ def shipped(folder):
 @pytest.mark.parametrize(
     "files",
     [
-        *([name] for name in shipped("")),
+        *([name] for name in shipped("") if "lora" not in name),  # test_tuning.py gives that one its model
         *(
             ["configs/gpu.gin", name]
             for folder in ("attention", "positions", "size", "data")
@@ -92,7 +92,7 @@ MISTAKES = [
     ("Model.attention = @Window()", "needs Window.size"),
     ("Model.attention = @Window(4)", "takes no arguments"),
     ("Model.attention = @Rope()", "a pattern"),
-    ("Model.bias = false", "Write False"),
+    ("Model.norm_first = false", "Write False"),
     ("Model.bias = 1", "True or False"),
     ("Model.norm = 'rmsnorm'", "Did you mean rms"),
     ("Model.norm = 'rms", "string is not closed"),

@@ -157,9 +157,8 @@ def _sum_cells(call: Call, stats: Stats, queries: Axis, keys: Axis) -> Float[Arr
             return sums + histogram(weights, bins, keys.cells)
         # Consecutive keys fall in a few columns, so the others need no work.
         reached = min(weights.shape[-1] // keys.cell + 2, keys.cells)
-        first = jnp.minimum(bins.ravel()[0], keys.cells - reached)
-        near = lax.dynamic_slice_in_dim(sums, first, reached, axis=3) + histogram(weights, bins - first, reached)
-        return lax.dynamic_update_slice_in_dim(sums, near, first, axis=3)
+        first = jnp.minimum(bins[..., :1], keys.cells - reached)
+        return jax.vmap(_add_from)(sums, histogram(weights, bins - first, reached), first.ravel())
 
     def add_queries(turn: Int[Array, ""], totals: Array) -> Array:
         first = jnp.minimum(turn * count, queries.length - count)  # the last turn overlaps the one before
@@ -172,6 +171,11 @@ def _sum_cells(call: Call, stats: Stats, queries: Axis, keys: Axis) -> Float[Arr
 
     zeros = jnp.zeros((call.q.shape[2], queries.cells, keys.cells))
     return lax.fori_loop(0, -(-queries.length // count), add_queries, zeros)
+
+
+def _add_from(sums: Float[Array, "share tile columns"], near: Float[Array, "share tile few"], first: Array) -> Array:
+    near += lax.dynamic_slice_in_dim(sums, first, near.shape[2], axis=2)
+    return lax.dynamic_update_slice_in_dim(sums, near, first, axis=2)
 
 
 def _strip(panels: Sequence[Float[Array, "heads rows columns"]]) -> UInt8[np.ndarray, "heads height width 3"]:
