@@ -8,6 +8,11 @@ class InputError(ValueError):
     """A mistake in a config, a flag, a file or an argument. The command line prints it without a traceback."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """JAX has no class for it."""
+    return isinstance(error, MemoryError) or any(word in str(error) for word in ("RESOURCE_EXHAUSTED", "Out of memory"))
+
+
 def suggest(name: str, choices: Iterable[str], or_list: bool = True) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     by_lower = {choice.lower(): choice for choice in sorted(choices)}

@@ -1,9 +1,12 @@
 import os
+import shutil
 import tempfile
 
 # Before JAX is imported. Subprocesses inherit these.
 _cache = tempfile.TemporaryDirectory(prefix="attnlab-tests-")
 os.environ["ATTNLAB_CACHE"] = _cache.name
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_cache.name, "compiled"))  # shared by all workers
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("PJRT_NPROC", "16")  # with fewer threads than warpgroups, the kernel interpreter hangs
@@ -12,6 +15,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # comp
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
+from runs import make_project, train  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() != "gpu":
@@ -24,6 +28,24 @@ hypothesis.settings.load_profile("seeded")
 def free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    return make_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def finished(project, tmp_path_factory):
+    """A run of that project, with checkpoints at steps 2, 4 and 6."""
+    folder = tmp_path_factory.mktemp("finished")
+    assert train(project, folder) == 0
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
 
 
 def pytest_addoption(parser):

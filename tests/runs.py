@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from attnlab.cli.main import main
 
@@ -52,10 +53,14 @@ def evaluate(capsys, workdir, *flags):
     return json.loads(capsys.readouterr().out)
 
 
-def start(*arguments, **options):
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, stderr=subprocess.PIPE, text=True, **options
-    )
+def start(*arguments, under=(), cwd=ROOT, **options):
+    command = [*under, sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=cwd, stderr=subprocess.PIPE, text=True, **options)
+
+
+def events(folder):
+    sizes = {"size_guidance": {"tensors": 0}, "tensor_size_guidance": {"scalars": 0}}
+    return EventAccumulator(str(folder / "tensorboard"), **sizes).Reload()
 
 
 def metrics(workdir):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from attnlab.data import files
+from attnlab.data import files, tables
 from attnlab.data.sources import Data, Source
 from attnlab.errors import InputError
 
@@ -70,6 +70,17 @@ def test_a_json_line_may_be_a_book_and_other_fields_may_vary(tmp_path):
     assert read(write(tmp_path / "a.jsonl", json_lines(rows))) == [row["text"] for row in rows]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_row_past_the_limit_is_refused(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW", 20)
+    with pytest.raises(InputError, match=f"{name} has a line of over 20 characters"):
+        read(write(tmp_path / name, '{"text": "' + "a" * 20 + '"}'))
+
+
+def test_tables_that_were_joined(tmp_path):
+    assert read(write(tmp_path / "a.csv", ("\ufeff" + table(TEXTS)) * 2)) == TEXTS * 2
+
+
 def test_nested_fields(tmp_path):
     rows = [{"translation": {"en": "one", "de": "eins"}}, {"translation": None}, {"translation": {"en": "two"}}]
     write(tmp_path / "a.jsonl", json_lines(rows))
@@ -121,7 +132,9 @@ def test_the_default_is_the_standard_library():
         ("a.csv", "text\na, b\n", "more cells than the header"),
         ("a.csv", "text\na\nb, c\n", "line 3"),
         ("a.csv", 'text\n"a\n', "quotes"),
-        ("a.parquet", "not parquet", "as PARQUET"),
+        ("a.csv", "text,text\na,b\n", "2 columns named 'text'"),
+        ("a.tsv", 'text\n"Yes," he said\n', "line 2.*quotes"),
+        ("a.parquet", "not parquet", "as Parquet"),
     ],
     ids=lambda value: str(value)[:24],
 )

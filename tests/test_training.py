@@ -10,37 +10,13 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from runs import ROOT, evaluate, losses, make_project, metrics, sets, snapshot, start, train
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from runs import ROOT, evaluate, events, losses, make_project, metrics, sets, snapshot, start, train
 
 import attnlab
 from attnlab.data.batches import Batch
 from attnlab.evaluation import losses as loss_functions
 from attnlab.storage.runs import Run
 from attnlab.training.step import Stepper
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    return make_project(tmp_path_factory.mktemp("project"))
-
-
-@pytest.fixture(scope="module")
-def finished(project, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    assert train(project, folder) == 0
-    return folder
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "copy")
-
-
-def events(folder):
-    return EventAccumulator(
-        str(folder / "tensorboard"), size_guidance={"tensors": 0}, tensor_size_guidance={"scalars": 0}
-    ).Reload()
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(finished, capsys):

@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
     own_data = data == trained_on and options.data is None
     text = _validation_text(evaluator, data, run) if own_data else load_whole(data, model, evaluator.tokenizer)
 
-    results: dict[str, Any] = {"step": run and run.latest_step(), **evaluator.score(text, options.tokens)}
+    results: dict[str, Any] = {"step": run and run.revision(), **evaluator.score(text, options.tokens)}
     sample = options.tokens or SAMPLE_TOKENS
     if model.shape == "encoder_decoder":
         results |= _translation(evaluator, on_host, text, data.validation() if own_data else data, options.tokens)

@@ -4,6 +4,8 @@ import ctypes
 import logging
 import os
 import platform
+import sys
+import warnings
 
 import jax
 
@@ -21,10 +23,19 @@ def set_up() -> None:
     logger = logging.getLogger("attnlab")
     logger.handlers, logger.propagate = [_AboveTheBar()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax logs each failure that it also raises
+    for library in ("absl", "asyncio"):  # orbax logs each failure that it also raises
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unraisable
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # JAX then compiles
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """Once one array of a checkpoint has failed, each that was still on its way prints a traceback."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _reuse_freed_memory() -> None:

@@ -140,8 +140,10 @@ class Source:
             chunks = files.read_text(path, self.encoding)
             first, second = next(chunks, ""), next(chunks, "")
             return iter([(chain([first, second], chunks) if second else first,)])
-        from attnlab.data import tables
-
         if path:
-            return tables.read_table(path, self.fields, self.encoding, self.data.delimiter)
-        return tables.read_hub(str(self.data.source), self.data.subset, self.data.split, self.fields)
+            from attnlab.data.tables import read_table
+
+            return read_table(path, self.fields, self.encoding, self.data.delimiter)
+        from attnlab.data.hub import read_hub
+
+        return read_hub(str(self.data.source), self.data.subset, self.data.split, self.fields)

@@ -1,100 +1,79 @@
-"""Reads the text columns of JSON Lines, CSV and Parquet files and of Hub data sets.
+"""Reads the text columns of JSON Lines, CSV and Parquet files, in memory for a few rows."""
 
-Importing this module imports `datasets`, which is slow: do it only when there is a table to read.
-"""
-
+import csv
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import datasets
-import huggingface_hub
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from attnlab.data.files import format_of, is_gzip, open_text, read_text, reading
-from attnlab.data.locations import cause_of, silenced
+from attnlab.data.files import CHUNK, format_of, open_text, read_text, reading
+from attnlab.data.locations import cause_of
 from attnlab.errors import InputError, suggest
 
 type Fields = dict[str, str]  # the setting that names each wanted column, and that name
 type Row = tuple[str | None, ...]
 
-_READ_ROWS = 1000
-_BATCH_ROWS = 64  # few, since a row may be a book
+MAX_ROW = 250_000_000  # characters. Without a limit, an unclosed quote would take in the rest of the file
 
 
 def read_table(path: Path, fields: Fields, encoding: str, delimiter: str | None) -> Iterator[Row]:
     kind = format_of(path)
-    if kind != ".parquet" and not any(chunk.strip() for chunk in read_text(path, encoding)):
-        return
-    try:
-        with reading(path):
-            if kind == ".parquet":
-                yield from _select(
-                    path, _stream(datasets.IterableDataset.from_parquet, path, batch_size=_READ_ROWS), fields
-                )
-            elif kind in (".csv", ".tsv"):
-                yield from _read_csv(path, fields, encoding, delimiter or ("\t" if kind == ".tsv" else ","))
+    with reading(path):
+        if kind == ".parquet":
+            yield from _read_parquet(path, fields)
+        elif any(chunk.strip() for chunk in read_text(path, encoding)):
+            lines = _lines(path, encoding)
+            if kind in (".csv", ".tsv"):
+                yield from _read_csv(path, lines, fields, delimiter or ("\t" if kind == ".tsv" else ","))
             else:
-                with open_text(path, encoding) as lines:
-                    yield from _read_json_lines(path, lines, fields)
-    except InputError:
-        raise
-    except (ValueError, pa.ArrowException) as error:
-        fix = "Check that it is whole." if kind == ".parquet" else "Check its quotes, its header and Data.delimiter."
-        raise InputError(f"Cannot read {path} as {kind[1:].upper()}: {cause_of(error)}. {fix}") from error
+                yield from _read_json_lines(path, lines, fields)
 
 
-def read_hub(name: str, subset: str | None, split: str, fields: Fields) -> Iterator[Row]:
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        while line := file.readline(MAX_ROW + 1):
+            if len(line) > MAX_ROW:
+                raise InputError(f"{path} has a line of over {MAX_ROW:,} characters. Save that text as a text file.")
+            yield line.removeprefix("\ufeff")  # files that were joined have a mark each
+
+
+def _read_csv(path: Path, lines: Iterable[str], fields: Fields, delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    rows = (row for row in reader if any(cell.strip() for cell in row) or len(row) > 1)
     try:
-        with _quiet():
-            dataset = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # the Hub's client, its HTTP library and each file format have their own kinds
+        header = next(rows, [])
+        _require_fields(path, header, fields)
+        places = [header.index(name) for name in fields.values()]
+        for row in rows:
+            if len(row) > len(header):
+                raise csv.Error("it has more cells than the header")
+            if row != header:  # files that were joined have one each
+                yield tuple(row[place] if place < len(row) else None for place in places)
+    except csv.Error as error:
         raise InputError(
-            f"The path {name} does not exist, and the Hub gave no split '{split}' of a data set of that name: "
-            f"{cause_of(error)}. Check the name, Data.subset, Data.split and the network."
+            f"{path}, line {reader.line_num}, is not valid CSV: {error}. "
+            "Check its quotes, its header and Data.delimiter."
         ) from error
-    yield from _select(name, dataset.with_format("arrow").iter(_BATCH_ROWS), fields)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with silenced("datasets", "huggingface_hub"), ExitStack() as restore:
-        for library in (datasets.utils, huggingface_hub.utils):
-            if not library.are_progress_bars_disabled():
-                library.disable_progress_bars()
-                restore.callback(library.enable_progress_bars)
-        yield
+def _read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
+    try:
+        with path.open("rb") as stream, pq.ParquetFile(stream, buffer_size=CHUNK, pre_buffer=False) as file:
+            yield from select(path, [file.schema_arrow.empty_table()], fields)  # checks the names, among all columns
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                rows = min(group.num_rows * CHUNK // max(group.total_byte_size, 1) + 1, 1000)
+                batches = file.iter_batches(rows, [index], list(fields.values()), use_threads=False)
+                yield from select(path, map(pa.table, batches), fields)
+    except pa.ArrowException as error:
+        raise InputError(f"Cannot read {path} as Parquet: {cause_of(error)}. Check that it is whole.") from error
 
 
-def _stream(reader: Any, path: Path, **options: Any) -> Iterator[pa.Table]:
-    """Streams, so that `datasets` keeps no copy of the file."""
-    with silenced("datasets"), tempfile.TemporaryDirectory() as scratch:
-        # `datasets` reads a path as a pattern and a URL, so give it a plain name.
-        link = Path(scratch, "table.gz" if is_gzip(path) else "table")
-        link.symlink_to(path.absolute())
-        dataset = reader(str(link), cache_dir=scratch, **options)
-        yield from dataset.with_format("arrow").iter(_BATCH_ROWS)
-
-
-def _read_csv(path: Path, fields: Fields, encoding: str, delimiter: str) -> Iterator[Row]:
-    options = {"sep": delimiter, "encoding": encoding, "na_filter": False, "chunksize": _READ_ROWS}
-    for first_row in list(_stream(datasets.IterableDataset.from_csv, path, nrows=1, **options)):
-        columns = first_row.column_names
-        _require_fields(path, [name for name in columns if not name.startswith("__index_level_")], fields)
-        if first_row.schema.names[-1].startswith("__index_level_"):
-            raise ValueError("the first row has more cells than the header")
-        # Without declared types, "007" would become 7.
-        features = datasets.Features(dict.fromkeys(columns, datasets.Value("string")))
-        for row in _select(
-            path, _stream(datasets.IterableDataset.from_csv, path, features=features, **options), fields
-        ):
-            yield tuple(text and text.replace("\r\n", "\n") for text in row)
-
-
-def _select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> Iterator[Row]:
+def select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> Iterator[Row]:
     for table in tables:
         while any(pa.types.is_struct(kind) for kind in table.schema.types):
             table = table.flatten()
@@ -107,10 +86,10 @@ def _select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> It
 
 
 def _read_json_lines(path: Path, lines: Iterable[str], fields: Fields) -> Iterator[Row]:
-    """Not through `datasets`: it fails when a late row has a new field, and reads date-like text as a time."""
+    """Arrow's reader fails when a late row has a new field, and reads date-like text as a time."""
     columns: set[str] = set()
     for number, line in enumerate(lines, start=1):
-        line = line.removeprefix("\ufeff").removesuffix("\n")  # files that were joined have a mark each
+        line = line.removesuffix("\n")
         if not line or line.isspace():
             continue
         try:
@@ -153,6 +132,8 @@ def _flatten(record: dict[str, Any]) -> dict[str, Any]:
 
 def _require_fields(where: Path | str, columns: list[str], fields: Fields) -> None:
     for setting, name in fields.items():
+        if columns.count(name) > 1:
+            raise InputError(f"{where} has {columns.count(name)} columns named {name!r}. Rename all but one.")
         if name in columns:
             continue
         for delimiter in ";\t|,":

@@ -76,7 +76,8 @@ class ByteTokenizer(Tokenizer):
         return np.frombuffer(b"".join(encoded), np.uint8).astype(np.int32), np.fromiter(map(len, encoded), np.int64)
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        return (self.encode_batch([chunk])[0] for chunk in chunks)
+        sections = (chunk[start : start + SECTION] for chunk in chunks for start in range(0, len(chunk), SECTION))
+        return (self.encode_batch([section])[0] for section in sections)
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         ids = np.asarray(ids)

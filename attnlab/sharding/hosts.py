@@ -19,6 +19,14 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
+def on_any(yes: bool) -> bool:
+    """Waits for all hosts."""
+    if jax.process_count() == 1:
+        return yes
+    with jax.set_mesh(None):
+        return bool(multihost_utils.process_allgather(np.array(yes)).any())
+
+
 class Vote:
     """Whether any host has said yes. With several hosts the answer comes one call late, so that no device idles."""
 

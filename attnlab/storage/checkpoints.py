@@ -1,7 +1,12 @@
 """Checkpoints, through orbax. One counts only once it is whole, and restores on any devices."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import logging
+import os
+import re
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +15,43 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from attnlab.errors import InputError
+from attnlab.errors import InputError, is_out_of_memory
+from attnlab.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+type Items = Mapping[str, Any]  # trees of arrays, by name
 
 
-def latest_step(folder: epath.Path) -> int | None:
-    """Of those that are whole."""
+def saved_steps(folder: epath.Path) -> list[int]:
+    """Newest first."""
     if "://" not in str(folder):  # orbax gives a checkpoint's folder its bare number last of all
-        return max((int(path.name) for path in Path(folder).glob("*") if path.name.isdecimal()), default=None)
+        return sorted((int(path.name) for path in Path(folder).glob("*") if path.name.isdecimal()), reverse=True)
     with _failing_as(f"{folder} cannot be read", "Check the bucket and your credentials."):
-        return max(ocp.utils.checkpoint_steps(folder) if folder.exists() else (), default=None)
+        return sorted(ocp.utils.checkpoint_steps(folder) if folder.exists() else (), reverse=True)
 
 
-def restore(folder: epath.Path, step: int, name: str, like: Any) -> Any:
-    """One item of a checkpoint. `like` is a tree of its shapes; those without a sharding come as NumPy arrays."""
-    like = jax.tree.map(lambda x: x if x.sharding else np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
-    with _failing_as(f"The checkpoint {folder / str(step)} cannot be read", "Delete it to go back to the one before."):
-        return ocp.StandardCheckpointer().restore(folder / str(step) / name, like)
+def restore(folder: epath.Path, steps: Sequence[int], like: Items) -> tuple[int, Items]:
+    """The first of `steps` that is sound. `like` has the shapes; those without a sharding come as NumPy arrays."""
+    faults: list[str] = []
+    for step in steps:
+        found = _read(folder / str(step), like)
+        if not isinstance(found, str):
+            for fault in faults:
+                logger.warning("%s Using step %d.", fault, step)
+            return step, found
+        faults.append(f"The checkpoint {folder / str(step)} is damaged: {found}.")
+    raise InputError(f"{faults[0]} No earlier one serves. Restore it from a copy, or start in a new --workdir.")
+
+
+def set_aside(folder: epath.Path, after: int) -> None:
+    """Later checkpoints are in the way of new ones. They are kept, in case the fault was the reader's."""
+    for step in (step for step in saved_steps(folder) if step > after):
+        kept = folder.parent / f"{folder.name}-damaged" / f"{step}-{time.time_ns()}"
+        with _failing_as(f"{folder / str(step)} cannot be moved", "Move it away by hand."):
+            kept.parent.mkdir(exist_ok=True)
+            (folder / str(step)).rename(kept)
+        logger.info("Moved the checkpoint of step %d to %s.", step, kept)
 
 
 class Saver(contextlib.AbstractContextManager):
@@ -37,8 +63,9 @@ class Saver(contextlib.AbstractContextManager):
         with self._reporting():
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
-    def save(self, step: int, items: Mapping[str, Any]) -> None:
-        arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in items.items()})
+    def save(self, step: int, items: Items) -> None:
+        sealed = {name: {"values": tree, "checksum": _checksum(tree)} for name, tree in items.items()}
+        arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in sealed.items()})
         with self._reporting():
             self._manager.save(step, args=arguments, force=True)
 
@@ -54,10 +81,46 @@ class Saver(contextlib.AbstractContextManager):
         return _failing_as(f"Saving a checkpoint in {self._folder} failed", "The earlier checkpoints are whole.")
 
 
+def _read(path: epath.Path, like: Items) -> Items | str:
+    """Or what is wrong with it. A host reads only its own pieces, so all must agree on that."""
+    like = jax.tree.map(lambda x: x if x.sharding else np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
+    sealed, fault = {}, ""
+    try:
+        for name, tree in like.items():
+            wanted = ocp.args.StandardRestore({"values": tree, "checksum": np.zeros((), np.uint32)})
+            sealed[name] = ocp.StandardCheckpointHandler().restore(path / name, args=wanted)
+    except Exception as error:  # orbax and tensorstore raise many kinds
+        if is_out_of_memory(error):
+            raise
+        fault = _cause(error)
+    if hosts.on_any(bool(fault)):
+        return fault or "another host cannot read it"
+    if any(int(_checksum(item["values"])) != item["checksum"] for item in sealed.values()):
+        return "its values differ from those that were saved"
+    return {name: item["values"] for name, item in sealed.items()}
+
+
+def _checksum(tree: Any) -> Any:
+    """Orbax notices a missing byte, but not a changed one. This sum is the same however the arrays are split."""
+    leaves = jax.tree.leaves(tree)
+    return (jax.jit(_sum_of_words) if isinstance(leaves[0], jax.Array) else _sum_of_words)(leaves)
+
+
+def _sum_of_words(arrays: list[Any]) -> Any:
+    sums = [x.view(f"uint{8 * x.dtype.itemsize}").sum(dtype=np.uint32) for x in arrays]
+    return arrays[0].__array_namespace__().stack(sums).sum(dtype=np.uint32)
+
+
 @contextlib.contextmanager
 def _failing_as(what: str, advice: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # orbax and tensorstore raise many kinds
-        cause = str(error.__cause__ or error).partition("\n")[0].partition(" [source locations")[0]
-        raise InputError(f"{what}: {cause.rstrip('.')}. {advice}") from error
+    except Exception as error:
+        raise InputError(f"{what}: {_cause(error)}. {advice}") from error
+
+
+def _cause(error: Exception) -> str:
+    text = str(error.__cause__ or error)
+    if code := re.search(r"os_error_code='(\d+)'", text):  # tensorstore buries it under several paths
+        return os.strerror(int(code[1]))
+    return textwrap.shorten(text.partition("\n")[0], 200).rstrip(".") or type(error).__name__

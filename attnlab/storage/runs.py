@@ -14,13 +14,14 @@ import numpy as np
 import xxhash
 from etils import epath
 
-from attnlab.data.locations import is_hub_name
+from attnlab.data.locations import cause_of, is_hub_name
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
 from attnlab.models.config import Model
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import Weights, by_path, joined, weight_shapes, without
 from attnlab.storage import checkpoints
+from attnlab.storage.checkpoints import Items
 from attnlab.storage.descriptions import rebuild
 from attnlab.storage.hugging_face.pretrained import CONFIG, Pretrained
 from attnlab.storage.stored import StoredModel
@@ -32,7 +33,7 @@ WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the items of a checkpoint
 @dataclasses.dataclass
 class Run(StoredModel):
     folder: Path
-    step: int | None = None  # of the weights. None: the newest
+    step: int | None = None  # of the weights. None: the newest that is sound, which reading them settles
     checkpoint_folder: str | None = None  # of a run that is yet to start. Later, model.json tells
 
     def __post_init__(self) -> None:
@@ -58,7 +59,9 @@ class Run(StoredModel):
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.manifest_file} is damaged, or not attnlab's: {error!r}.") from error
         if version != FORMAT_VERSION:
-            raise InputError(f"{self.folder} has format version {version}, and this attnlab reads {FORMAT_VERSION}.")
+            raise InputError(
+                f"{self.folder} has format version {version}, and this attnlab reads {FORMAT_VERSION}. Upgrade it."
+            )
         return manifest
 
     @property
@@ -70,14 +73,21 @@ class Run(StoredModel):
 
     def owner_of_checkpoints(self) -> dict[str, Any] | None:
         """A folder outside the run's has a copy of model.json, so that no other run takes it over."""
-        if self.checkpoint_folder is None or self.latest_step() is None:
+        if self.checkpoint_folder is None:
             return None
-        if not (copy := self.checkpoints / self.manifest_file.name).exists():
-            raise InputError(f"{self.checkpoints} holds checkpoints that are not attnlab's.")
-        return json.loads(copy.read_bytes())
+        latest, copy = self.latest_step(), self.checkpoints / self.manifest_file.name
+        # In a bucket, orbax deletes any folder that it finds there, as a save that was cut short.
+        if not copy.exists() and any(not path.name.startswith(".") for path in self.checkpoints.glob("*")):
+            raise InputError(f"{self.checkpoints} holds files that are not attnlab's. Choose an empty folder.")
+        return None if latest is None else json.loads(copy.read_bytes())
 
     def latest_step(self) -> int | None:
-        return checkpoints.latest_step(self.checkpoints)
+        return max(checkpoints.saved_steps(self.checkpoints), default=None)
+
+    def restore(self, like: Items, up_to: int) -> tuple[int, Items]:
+        """The newest sound checkpoint up to that step."""
+        earlier = [step for step in checkpoints.saved_steps(self.checkpoints) if step < up_to]
+        return checkpoints.restore(self.checkpoints, [up_to] if self.step else [up_to, *earlier], like)
 
     def has_results(self) -> bool:
         """Whether there is anything to lose. A folder with files of our names and no manifest is refused."""
@@ -99,19 +109,24 @@ class Run(StoredModel):
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        """All writing is done under this."""
         try:
-            lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self.folder / ".lock", blocking=False):
+                yield
         except filelock.Timeout:
             raise InputError(f"Another process is training in {self.folder}.") from None
-        with lock:
-            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {self.folder}: {cause_of(error)}. What it holds is safe. Mend that and repeat the "
+                "command, or choose another --workdir."
+            ) from error
 
     def write(self, manifest: dict[str, Any], config: str | None, tokenizer: Tokenizer) -> None:
         replace_text(self.manifest_file, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
         if self.checkpoint_folder is not None:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
-            (self.checkpoints / self.manifest_file.name).write_bytes(self.manifest_file.read_bytes())
+            replace_text(self.checkpoints / self.manifest_file.name, self.manifest_file.read_text(encoding="utf-8"))
         if config is not None:
             replace_text(self.config_file, config)
         if tokenizer.name != "bytes" and not (self.latest_step() and self.tokenizer_folder.exists()):
@@ -133,7 +148,8 @@ class Run(StoredModel):
         frozen = frozen_weights(self.manifest()["start"], self.name) if config.lora else {}
         shapes = without(weight_shapes(config), by_path(frozen))
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
-        return joined(frozen, checkpoints.restore(self.checkpoints, step, WEIGHTS, shapes))
+        self.step, items = self.restore({WEIGHTS: shapes}, step)
+        return joined(frozen, items[WEIGHTS])
 
 
 def frozen_weights(start: dict[str, Any], run: str) -> Weights:
@@ -173,7 +189,7 @@ def fingerprint(weights: Weights) -> str:
     return digest.hexdigest()
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_text(path: Path | epath.Path, text: str) -> None:
     """A kill leaves the old text or the new, never a part."""
     temporary = path.with_name(f".{path.name}.partial")
     temporary.write_text(text, encoding="utf-8")

@@ -1,7 +1,6 @@
 """Compiles a training step for a mesh, without allocating anything, and says whether it fits."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from attnlab.data.batches import Batch
-from attnlab.errors import InputError
+from attnlab.errors import InputError, is_out_of_memory
 from attnlab.evaluation.losses import read_batch
 from attnlab.models.build import build_model
 from attnlab.models.weights import weight_shapes
@@ -87,6 +86,6 @@ def advice_on_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if isinstance(error, InputError) or not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+        if isinstance(error, InputError) or not is_out_of_memory(error):
             raise
         raise InputError(f"Out of memory ({str(error).splitlines()[0][:160].rstrip('.')}). {MEMORY_ADVICE}") from error

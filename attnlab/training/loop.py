@@ -54,8 +54,7 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
     plan.require_same_run(run)
     with run.locked() if hosts.is_leader() else contextlib.nullcontext(), advice_on_memory():
         plan.require_same_run(run)  # again, now that no other process can change the answer
-        step = run.latest_step() or 0
-        if step >= training.steps:
+        if (step := _starting_step(run, training.steps)) >= training.steps:
             logger.info("%s has reached step %d. Raise STEPS to go on.", run.folder, step)
             return
         size, backends = f"{plan.parameters:,}", " and ".join(plan.backends)
@@ -66,16 +65,26 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
             hosts.wait_for_all("every host has read the folder")
             if hosts.is_leader():
                 run.write(plan.manifest() | {"start": trainer.start_record}, config, plan.tokenizer)
+                checkpoints.set_aside(run.checkpoints, after=trainer.step)
+            hosts.wait_for_all("the folder is ready")
             saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints)
-            with stop_requests() as stops, saver, Records(run, step, config) as records:
+            with stop_requests() as stops, saver, Records(run, trainer.step, config) as records:
                 advance = functools.partial(trainer.run, records, saver, display, stops)
                 if profile:
-                    advance(until=min(step + 2, training.steps - 1))
+                    advance(until=min(trainer.step + 2, training.steps - 1))
                     with _traced(run) if hosts.is_leader() else contextlib.nullcontext():
                         advance(until=trainer.step + PROFILED_STEPS)
                 advance(until=training.steps)
         if stops or trainer.stopped:
             raise Stopped(trainer.step, stops[0] if stops else signal.SIGTERM)
+
+
+def _starting_step(run: Run, steps: int) -> int:
+    """A run counts as finished only if its last weights can be read."""
+    if (latest := run.latest_step() or 0) < steps or not run.manifest_file.exists():
+        return latest
+    (finished := Run(run.folder)).weights()
+    return finished.revision()
 
 
 @contextlib.contextmanager
@@ -95,9 +104,8 @@ class Trainer:
         start, self.start_record = read_start(plan.start, self.training.start_from, run, step, adapted)
         start = place_weights(mesh, start)
         if step:
-            items = zip((WEIGHTS, OPTIMIZER), compiled.state, strict=False)
-            weights, moments = (checkpoints.restore(run.checkpoints, step, *item) for item in items)
-            self.state = State(weights, moments, start)
+            self.step, items = run.restore({WEIGHTS: compiled.state.weights, OPTIMIZER: compiled.state.optimizer}, step)
+            self.state = State(items[WEIGHTS], items[OPTIMIZER], start)
         else:
             initialise = jax.jit(stepper.initial_state, donate_argnums=1, out_shardings=compiled.shardings)
             self.state = initialise(np.int32(self.training.seed), start)

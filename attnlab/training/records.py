@@ -14,6 +14,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
+from attnlab.errors import InputError
 from attnlab.pictures import head_grid, to_pixels
 from attnlab.sharding.hosts import is_leader
 from attnlab.storage.runs import Run, replace_text
@@ -86,4 +87,7 @@ class Records(Events):
 def read_metrics(run: Run) -> list[dict[str, Any]]:
     """Without a last line that a kill cut short."""
     text = run.metrics_file.read_text(encoding="utf-8") if run.metrics_file.exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    try:
+        return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    except json.JSONDecodeError as error:
+        raise InputError(f"{run.metrics_file} has a damaged line, which you may delete: {error.doc[:60]!r}") from error

@@ -35,5 +35,5 @@ def read_start(stored: StoredModel | None, name: str | None, run: Run, step: int
     if step:
         record = (run.owner_of_checkpoints() or run.manifest())["start"]
         return Start(frozen_weights(record, run.name) if adapted else {}, record)
-    revision, weights = stored.revision(), stored.weights()
+    weights, revision = stored.weights(), stored.revision()
     return Start(stored.merged(weights), {"name": name, "revision": revision, "fingerprint": fingerprint(weights)})

@@ -1,0 +1,90 @@
+"""Time and peak memory to tokenise large inputs, and to open them again. Each start is a fresh process.
+
+python -m benchmarks.tokenising [--tokenizer=openai-community/gpt2] [--scale=0.1] [--only=document]
+"""
+
+import argparse
+import csv
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from attnlab.data.files import standard_library_files
+from attnlab.reports.tables import Table
+
+INPUTS = {  # the count of documents, and the characters in each
+    "corpus.jsonl": (200_000, 10_000),
+    "books.csv": (1000, 2_000_000),
+    "books.parquet": (1000, 2_000_000),
+    "document.txt": (1, 200_000_000),
+    "document.jsonl": (1, 200_000_000),
+    "document.csv": (1, 200_000_000),
+    "tiny.jsonl": (1_000_000, 40),
+}
+# A child's own peak, since the one that the system reports for it starts at its parent's.
+_LOAD = """
+import re, sys
+from attnlab.data import corpus, sources, tokenizers
+corpus.load_splits(sources.Data(sys.argv[1]), tokenizers.load_tokenizer(sys.argv[2]))
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def documents(count: int, size: int) -> Iterator[str]:
+    text = "".join(path.read_text(encoding="utf-8") for path in standard_library_files()[:300])
+    repeated = text * (size // len(text) + 2)
+    for index in range(count):
+        first = index * 7919 % len(text)
+        yield f"{index} {repeated[first : first + size]}"
+
+
+def write(path: Path, texts: Iterable[str]) -> None:
+    if path.suffix == ".parquet":
+        with pq.ParquetWriter(path, pa.schema({"text": pa.string()})) as writer:
+            for group in itertools.batched(texts, 50):
+                writer.write_table(pa.table({"text": group}))
+        return
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([text] for text in itertools.chain(["text"], texts))
+        else:
+            file.writelines(texts if path.suffix == ".txt" else (json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def load(path: Path, tokenizer: str) -> tuple[float, int]:
+    """Seconds, and megabytes at the peak."""
+    start, environment = time.perf_counter(), os.environ | {"ATTNLAB_CACHE": str(path.parent / "cache")}
+    peak = subprocess.check_output([sys.executable, "-c", _LOAD, str(path), tokenizer], env=environment)
+    return time.perf_counter() - start, int(peak) // 1000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokenizer", default="bytes")
+    parser.add_argument("--scale", type=float, default=1, help="of each input's size")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the inputs whose names hold this")
+    options, rows = parser.parse_args(), []
+    for name, (count, size) in (each for each in INPUTS.items() if options.only in each[0]):
+        count, size = (1, int(size * options.scale)) if count == 1 else (int(count * options.scale), size)
+        with tempfile.TemporaryDirectory() as scratch:
+            write(path := Path(scratch, name), documents(count, size))
+            time.sleep(2)  # a file that is newer is hashed at every start
+            rows.append(
+                [name, count, count * size // 10**6, *load(path, options.tokenizer), load(path, options.tokenizer)[0]]
+            )
+    print(
+        Table(options.tokenizer, ["input", "documents", "MB", "first start, s", "peak, MB", "second, s"], rows).text()
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Runs what the manual shows, at a small size, with small local models under the Hub's names."""
+
+import contextlib
+import dataclasses
+import gzip
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from runs import ROOT, make_project, sets, train
+
+import attnlab
+from attnlab.cli.arms import Sweep
+from attnlab.cli.config import KINDS
+from attnlab.cli.main import main, parser
+from attnlab.data.tokenizers import load_tokenizer
+from attnlab.storage.descriptions import parameters
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "".join(page.read_text() for page in PAGES)
+SMALL = """
+STEPS = 2
+BATCH_SIZE = 8
+SEQ_LEN = 32
+MESH = {'data': 1}
+Training.validation_tokens = 64
+"""
+NARROW = "Model.layers = 1\nModel.width = 16\nModel.heads = 2\n"
+OTHER_TOOLS = ("make ", "source ", "tensorboard ", ".ci/run", "python -m pytest")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    with contextlib.chdir(folder):
+        project = make_project(folder)
+        for name in ("my_texts", "other_texts", "books/train", "books/valid"):
+            shutil.copytree("texts", name)
+        for name in ("book.txt", "chapter.txt", "long.txt"):
+            shutil.copy("texts/0.txt", name)
+        words = [{"body": f"post {n} " * 9, "source": f"a {n}", "target": f"{n} a"} for n in range(60)]
+        (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in words))
+        (folder / "posts.jsonl.gz").write_bytes(gzip.compress((folder / "pairs.jsonl").read_bytes()))
+        (folder / "small.gin").write_text(SMALL)
+        (folder / "narrow.gin").write_text(NARROW)
+        llama = attnlab.Model(layers=1, width=16, heads=2, vocab_size=257, max_length=1024)
+        gpt2 = dataclasses.replace(llama, positions=attnlab.Learned(), norm="layer", activation="gelu", bias=True)
+        for name, model in (("HuggingFaceTB/SmolLM2-135M", llama), ("openai-community/gpt2", gpt2)):
+            attnlab.export(attnlab.build_model(model), load_tokenizer("bytes"), name)
+        assert train(project, "stored/first", "STEPS=2") == 0
+        pairs = [project[0], "--data=pairs.jsonl"]
+        assert train(pairs, "stored/translator", "STEPS=2", "Model.shape=encoder_decoder") == 0
+    return folder
+
+
+def shrunk(arguments, number):
+    """The flags to add. What would take long, or needs the network, is checked and not trained."""
+    command, line = arguments[0], " ".join(arguments)
+    sizes = ["--config=small.gin", *["--config=narrow.gin"] * ("--model" not in line)]
+    if command == "train":
+        data = ["--data=pairs.jsonl", *sets("Data.source_field=source", "Data.target_field=target")] * ("wmt" in line)
+        tokenizer = sets("Data.tokenizer=bytes", "Data.validation_split=None", "Data.subset=None") * ("wmt" in line)
+        return [*sizes, *data, *tokenizer, *[f"--workdir=runs/{number}"] * ("--workdir" not in line)]
+    if command == "bench":
+        return [*sizes, "--prompts=8", "--lengths=64", *["--only=data"] * ("--only" not in line)]
+    return {"sweep": ["--dry-run"], "eval": ["--tokens=64", "--batch-size=2"]}.get(command, [])
+
+
+def run_line(line, number):
+    arguments = shlex.split(re.sub(r"^python (train|eval)\.py", r"attnlab \1", line), comments=True)
+    if arguments[0] == "attnlab":
+        assert main([*arguments[1:], *shrunk(arguments[1:], number)]) == 0, line
+    elif not line.startswith(OTHER_TOOLS):  # a benchmark or a long check: it must start, and know these flags
+        program = arguments[1:3] if arguments[1] == "-m" else arguments[1:2]
+        usage = subprocess.check_output([sys.executable, *program, "--help"], cwd=ROOT, text=True)
+        assert all(flag in usage for flag in re.findall(r"--[\w-]+", line)), line
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_commands_and_examples_run(page, workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    monkeypatch.syspath_prepend(workspace)
+    for name in ("runs", "hf_model"):
+        shutil.rmtree(name, ignore_errors=True)
+    if not re.search(r"--workdir=runs/first", page.read_text()):
+        shutil.copytree("stored", "runs")
+    names = {"attnlab": attnlab}
+    for language, text in blocks(page):
+        if file := re.match(r"# (\w+\.(py|gin))\n", text):
+            (workspace / file[1]).write_text(text)
+        elif language == "python":
+            exec(text, names)
+        elif language == "gin":
+            (workspace / "shown.gin").write_text(text)
+            command = "sweep" if "Sweep." in text else "train"
+            shown = ["--config=configs/attention/window.gin", "--config=shown.gin"][command == "sweep" :]
+            assert main([command, *shown, *["--config=narrow.gin", "--data=my_texts", "--dry-run"]]) == 0
+        else:
+            for number, line in enumerate(text.replace("\\\n", "").splitlines()):
+                run_line(line, number)
+    sys.modules.pop("mine", None)
+
+
+def test_every_command_setting_and_python_name_is_in_the_manual():
+    commands = parser()._subparsers._group_actions[0].choices
+    settings = {name for kind in (*KINDS.values(), Sweep) for name in parameters(kind)}
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL))))
+    assert {*commands, *settings, *attnlab.__all__} - words == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor

@@ -1,0 +1,113 @@
+"""What goes wrong round a run. Each fault gets one clear message, and nothing is lost."""
+
+import os
+import shutil
+import socket
+
+import jax
+import numpy as np
+import pytest
+from runs import ROOT, evaluate, losses, snapshot, start, train
+
+import attnlab
+from attnlab.storage.runs import Run
+
+
+def weights(folder, step=None):
+    return jax.tree.leaves(Run(folder, step).weights())
+
+
+def data_files(folder):
+    return [path for path in folder.rglob("d/*") if path.is_file()]
+
+
+def flip_a_bit(folder):
+    path = max(data_files(folder), key=lambda path: path.stat().st_size)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "a flipped bit": flip_a_bit,
+    "files cut short": lambda folder: [os.truncate(path, path.stat().st_size // 2) for path in data_files(folder)],
+    "empty files": lambda folder: [os.truncate(path, 0) for path in folder.rglob("*") if path.is_file()],
+    "a missing folder": shutil.rmtree,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_reading_a_damaged_checkpoint_says_so_and_uses_the_one_before(finished, copy, capsys, damage):
+    DAMAGE[damage](copy / "checkpoints" / "6" / "weights")
+    before = snapshot(copy)
+    capsys.readouterr()
+    assert attnlab.cli.main.main(["export", f"--model={copy}", f"--out={copy.parent / 'out'}"]) == 0
+    message = capsys.readouterr().err
+    assert "checkpoints/6 is damaged" in message and "Using step 4" in message and snapshot(copy) == before
+    np.testing.assert_equal(weights(copy), weights(finished, 4))
+
+
+def test_training_goes_back_past_damaged_checkpoints_and_keeps_them(project, finished, copy, capsys):
+    DAMAGE["empty files"](copy / "checkpoints" / "6")
+    assert evaluate(capsys, copy)["step"] == 4
+    flip_a_bit(copy / "checkpoints" / "4" / "optimizer")
+    assert train(project, copy) == 0
+    assert "Using step 2" in capsys.readouterr().err and losses(copy) == losses(finished)
+    np.testing.assert_equal(weights(copy, 6), weights(finished))
+    assert sorted(path.name[0] for path in (copy / "checkpoints-damaged").iterdir()) == ["4", "6"]
+
+
+def test_with_no_sound_checkpoint_nothing_is_touched(project, copy, capsys):
+    DAMAGE["files cut short"](copy / "checkpoints")
+    before = snapshot(copy)
+    assert train(project, copy) == 1
+    assert "No earlier one serves" in capsys.readouterr().err and snapshot(copy) == before
+
+
+def test_a_damaged_log_is_named(project, copy, capsys):
+    (copy / "metrics.jsonl").write_text("\0\0\0\n")
+    assert train(project, copy, "STEPS=7") == 1 and "metrics.jsonl has a damaged line" in capsys.readouterr().err
+
+
+def fails_clearly(process, *words):
+    message = process.communicate()[1]
+    assert process.returncode == 1 and message.count("Error:") == 1 and "Traceback" not in message, message
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize(("room", "cause"), [(100, "Cannot write in"), (20_000, "Saving a checkpoint")])
+def test_a_full_disk(project, finished, copy, room, cause):
+    """A limit on each file's size stands in for one."""
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    command = ["-c", f"{limit}; import attnlab.__main__", "train", *project, f"--workdir={copy}", "--set=STEPS=8"]
+    fails_clearly(start(*command, "--set=CHECKPOINT_EVERY=1"), cause, str(copy), "File too large")
+    np.testing.assert_equal(weights(copy), weights(finished))
+    assert train(project, copy, "STEPS=8") == 0 and [step for step, _ in losses(copy)] == list(range(1, 9))
+
+
+def test_a_read_only_folder_is_read_and_not_written(project, copy):
+    for path in (copy, *copy.rglob("*")):
+        path.chmod(0o555)
+    obeying_modes = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] * (os.geteuid() == 0)
+    before, flags = snapshot(copy), [*project, f"--workdir={copy}", "--set=STEPS=8"]
+    fails_clearly(start(ROOT / "train.py", *flags, under=obeying_modes), f"Cannot write in {copy}", "Permission denied")
+    reading = start("-m", "attnlab", "export", f"--model={copy}", f"--out={copy.parent / 'out'}", under=obeying_modes)
+    assert reading.wait() == 0 and snapshot(copy) == before
+
+
+def test_a_checkpoint_folder_with_other_files_is_refused(project, tmp_path, capsys):
+    (tmp_path / "shared" / "notes").mkdir(parents=True)
+    assert train(project, tmp_path / "run", f"Training.checkpoint_folder={tmp_path / 'shared'}") == 1
+    assert "not attnlab's" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flag", ["--data=owner/name", "--model=owner/name"])
+def test_no_network(project, tmp_path, flag):
+    with socket.socket() as closed:  # bound, and not listening
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        environment = os.environ | hub | {"HF_HOME": str(tmp_path / "hub"), "NO_PROXY": "127.0.0.1"}
+        no_waiting = "import time; time.sleep = lambda _: None; import attnlab.__main__"  # between retries
+        process = start("-c", no_waiting, "train", *project, flag, f"--workdir={tmp_path / 'run'}", env=environment)
+        fails_clearly(process, "owner/name", "network")
+    assert not (tmp_path / "run").exists()
