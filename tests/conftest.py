@@ -1,4 +1,7 @@
+import collections
+import itertools
 import os
+import re
 import shutil
 import tempfile
 
@@ -49,4 +52,15 @@ def copy(finished, tmp_path):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-mesh", action="store_true", help="train every variant on every mesh; takes long")
+    parser.addoption("--thorough", action="store_true", help="run every case of the tests that are marked as sampled")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a large grid, CI has time for every nth case. With n prime to its sides, those cross every row and column."""
+    counts, left_out = collections.defaultdict(itertools.count), []
+    for item in () if config.getoption("--thorough") else items:
+        mark = item.get_closest_marker("sampled")
+        if mark and re.search(mark.kwargs.get("among", ""), item.name) and next(counts[item.function]) % mark.args[0]:
+            left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]

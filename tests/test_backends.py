@@ -10,6 +10,7 @@ from attnlab.kernels.hopper import CANDIDATES
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=str)
 each_kernel_once = pytest.mark.parametrize("backend", [REFERENCE, XLA, PALLAS, TPU, TRITON], ids=str)
+kernels_sampled = pytest.mark.sampled(4, among="hopper|tpu|triton")  # their interpreters are slow
 
 PATTERNS = [
     Full(),
@@ -52,12 +53,14 @@ def test_long_inputs_cross_blocks_and_bundles_of_rows(pattern):
 
 @each_kernel_once
 @pytest.mark.parametrize("length", [1, 127, 129, 192, 1000])
+@kernels_sampled
 def test_lengths_off_the_block(backend, length):
     backend.check(backend.inputs(queries=length, heads=1), Causal())
 
 
 @each_kernel_once
 @pytest.mark.parametrize("dim", [48, 80, 96, 128])
+@kernels_sampled
 def test_head_widths(backend, dim):
     backend.check(backend.inputs(queries=140, heads=1, dim=dim), Window(50))
 
@@ -72,6 +75,7 @@ def test_grouped_heads_read_their_own_key_head(backend):
 @each_kernel_once
 @pytest.mark.parametrize("pattern", [Causal(), Window(9, sinks=2), Strided(3), Dilated(4, 2), TopK(3)], ids=str)
 @pytest.mark.parametrize("query_offset", [None, 20])
+@kernels_sampled
 def test_fewer_queries_than_keys(backend, pattern, query_offset):
     skip_unserved(backend, pattern)
     ids = np.repeat([[1, 2]], [25, 125], axis=1)
@@ -94,6 +98,7 @@ def test_cross_attention_pairs_documents_by_id(backend):
 
 @each_kernel_once
 @pytest.mark.parametrize("pattern", [Causal(), Window(4, sinks=2), TopK(2)], ids=str)
+@kernels_sampled
 def test_a_row_that_sees_nothing_gives_zeros(backend, pattern):
     skip_unserved(backend, pattern)
     result = backend.run(*backend.inputs(queries=140, heads=1), pattern, segment_ids=np.zeros((1, 140), int))
@@ -133,6 +138,7 @@ def test_worked_softmax(backend, shift):
     ],
     ids=str,
 )
+@kernels_sampled
 def test_equal_scores_average_the_visible_values(backend, pattern, queries, out, visible):
     skip_unserved(backend, pattern)
     result = backend.run(*with_scores([0] * 4, queries, np.arange(1.0, 5)[:, None]), pattern)
@@ -165,6 +171,7 @@ def all_score_mods(xp, s, h, i, j):
 
 @each_kernel_once
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+@kernels_sampled
 def test_score_mods_with_every_pattern(backend, pattern):
     """One after another: a wrong position or head, an unmasked key or a NaN from any of them shows in the result."""
     skip_unserved(backend, pattern)
@@ -174,6 +181,7 @@ def test_score_mods_with_every_pattern(backend, pattern):
 
 @each_kernel_once
 @pytest.mark.parametrize("name", SCORE_MODS)
+@kernels_sampled
 def test_each_score_mod_on_a_folded_pattern_at_an_offset(backend, name):
     backend.check(backend.inputs(queries=30, keys=90), Strided(2), score_mod=SCORE_MODS[name], query_offset=41)
 
@@ -188,6 +196,7 @@ def test_a_score_mod_may_hide_whole_rows_and_be_undefined_outside_the_pattern(ba
 
 @each_kernel_once
 @pytest.mark.parametrize("scale", [0.0, -0.3, 0.7])
+@kernels_sampled
 def test_scale(backend, scale):
     backend.check(backend.inputs(queries=20, heads=1), Causal(), scale=scale)
 

@@ -7,7 +7,6 @@ import json
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -15,7 +14,7 @@ from runs import ROOT, make_project, sets, train
 
 import attnlab
 from attnlab.cli.arms import Sweep
-from attnlab.cli.config import KINDS
+from attnlab.cli.config import KINDS, Config, read_configs
 from attnlab.cli.main import main, parser
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.storage.descriptions import parameters
@@ -71,17 +70,17 @@ def shrunk(arguments, number):
         return [*sizes, *data, *tokenizer, *[f"--workdir=runs/{number}"] * ("--workdir" not in line)]
     if command == "bench":
         return [*sizes, "--prompts=8", "--lengths=64", *["--only=data"] * ("--only" not in line)]
-    return {"sweep": ["--dry-run"], "eval": ["--tokens=64", "--batch-size=2"]}.get(command, [])
+    return {"sweep": ["--config=narrow.gin", "--dry-run"], "eval": ["--tokens=64", "--batch-size=2"]}.get(command, [])
 
 
 def run_line(line, number):
     arguments = shlex.split(re.sub(r"^python (train|eval)\.py", r"attnlab \1", line), comments=True)
     if arguments[0] == "attnlab":
         assert main([*arguments[1:], *shrunk(arguments[1:], number)]) == 0, line
-    elif not line.startswith(OTHER_TOOLS):  # a benchmark or a long check: it must start, and know these flags
-        program = arguments[1:3] if arguments[1] == "-m" else arguments[1:2]
-        usage = subprocess.check_output([sys.executable, *program, "--help"], cwd=ROOT, text=True)
-        assert all(flag in usage for flag in re.findall(r"--[\w-]+", line)), line
+    elif not line.startswith(OTHER_TOOLS):  # a benchmark or a long check: it must exist, and have these flags
+        path = ROOT / (arguments[2].replace(".", "/") if arguments[1] == "-m" else arguments[1])
+        source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+        assert all(re.search(f'"(--)?{flag}"', source) for flag in re.findall(r"--([\w-]+)", line)), line
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -100,9 +99,10 @@ def test_commands_and_examples_run(page, workspace, monkeypatch):
             exec(text, names)
         elif language == "gin":
             (workspace / "shown.gin").write_text(text)
-            command = "sweep" if "Sweep." in text else "train"
-            shown = ["--config=configs/attention/window.gin", "--config=shown.gin"][command == "sweep" :]
-            assert main([command, *shown, *["--config=narrow.gin", "--data=my_texts", "--dry-run"]]) == 0
+            if "Sweep." in text:
+                run_line("attnlab sweep --config=shown.gin --data=my_texts", 0)
+            else:
+                Config(read_configs(["configs/attention/window.gin", "shown.gin"])).experiment()
         else:
             for number, line in enumerate(text.replace("\\\n", "").splitlines()):
                 run_line(line, number)

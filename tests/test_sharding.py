@@ -41,17 +41,6 @@ MODELS = {
 }
 
 
-def pytest_generate_tests(metafunc):
-    """By default each model takes one mesh with a context axis, and the others are shared out."""
-    if "mesh" in metafunc.fixturenames:
-        split, whole = ([each for each in MESHES if ("context" in each) == has] for has in (True, False))
-        some = [*zip(MODELS, itertools.cycle(split)), *zip(list(MODELS)[::2], whole, strict=True)]
-        cases = (
-            itertools.product(MODELS, MESHES) if metafunc.config.getoption("--every-mesh") else sorted(some, key=str)
-        )
-        metafunc.parametrize(("name", "mesh"), list(cases), ids=str)
-
-
 def one_step(name, sizes):
     config = small(**{"layers": 1, "heads": 8, "head_dim": 4, "vocab_size": 24, "max_length": 64} | MODELS[name])
     rng, mesh = np.random.default_rng(0), make_mesh({"data": 1} | sizes)
@@ -71,6 +60,9 @@ def one_step(name, sizes):
 on_one_device = functools.cache(lambda name: one_step(name, {}))
 
 
+@pytest.mark.sampled(9)
+@pytest.mark.parametrize("mesh", MESHES, ids=str)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_mesh_gives_one_devices_loss_gradients_and_entropy(name, mesh):
     jax.tree.map(
         functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), one_step(name, mesh), on_one_device(name)
