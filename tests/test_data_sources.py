@@ -92,7 +92,22 @@ def test_nested_fields(tmp_path):
 
 
 def test_a_delimiter_is_an_option(tmp_path):
-    assert read(write(tmp_path / "a.csv", table(TEXTS, ";")), delimiter=";") == TEXTS
+    assert read(write(tmp_path / "a.csv", table(TEXTS, "^")), delimiter="^") == TEXTS
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_the_header_tells_a_usual_delimiter(delimiter, tmp_path):
+    assert read(write(tmp_path / "a.csv", table(TEXTS, delimiter))) == TEXTS
+
+
+def test_a_column_may_differ_in_case_and_spaces_and_text_may_be_in_any_script(tmp_path):
+    text = "Привет, 世界 مرحبا 🙂"
+    write(tmp_path / "a.csv", f'id, TEXT \n1, "{text}"\n')
+    write(tmp_path / "b.jsonl", json_lines([{"Text": text}]))
+    write(tmp_path / "c.jsonl", json_lines([{"Text": "not this", "text": text}]))
+    pq.write_table(pa.table({"Text": [text]}), tmp_path / "d.parquet")
+    write(tmp_path / "e.txt", text)
+    assert read(tmp_path) == [text] * 5
 
 
 def test_a_folder_is_read_in_order_without_its_strays(tmp_path, caplog):
@@ -126,11 +141,12 @@ def test_the_default_is_the_standard_library():
         ("a.json", '[{"text": "a"}]', "one whole JSON object"),
         ("a.jsonl", r'{"text": "\ud83d"}', "line 1.*surrogates"),
         ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' holds list"),
-        ("a.jsonl", '{"id": 1, "Text": "a"}', "Data.field.*Did you mean 'Text'"),
+        ("a.jsonl", '{"id": 1, "body": "a"}', "Data.field.*Choose from: 'body', 'id'"),
+        ("a.jsonl", '{"TEXT": "a", "Text": "b"}', "2 columns named"),
         ("a.csv", "id,texts\n1,a\n", "Data.field.*Did you mean 'texts'"),
-        ("a.csv", "id;text\n1;a, b\n", "Set Data.delimiter to ';'"),
+        ("a.csv", "My export\nid,text\n1,a\n", "on its first line, has no column 'text'"),
         ("a.csv", "text\na, b\n", "more cells than the header"),
-        ("a.csv", "text\na\nb, c\n", "line 3"),
+        ("a.csv", "\ntext\na\nb, c\n", "line 4"),
         ("a.csv", 'text\n"a\n', "quotes"),
         ("a.csv", "text,text\na,b\n", "2 columns named 'text'"),
         ("a.tsv", 'text\n"Yes," he said\n', "line 2.*quotes"),

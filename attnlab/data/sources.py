@@ -34,7 +34,7 @@ class Data:
     split: str = "train"
     validation_split: str | None = None
     encoding: str = "utf-8"
-    delimiter: str | None = None  # None is a comma, or a tab in a .tsv file
+    delimiter: str | None = None  # None is the comma, semicolon, tab or bar that the header uses
     validation_share: float = 0.02
 
     def __post_init__(self) -> None:

@@ -1,8 +1,9 @@
 """Reads the text columns of JSON Lines, CSV and Parquet files, in memory for a few rows."""
 
 import csv
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def read_table(path: Path, fields: Fields, encoding: str, delimiter: str | None)
         elif any(chunk.strip() for chunk in read_text(path, encoding)):
             lines = _lines(path, encoding)
             if kind in (".csv", ".tsv"):
-                yield from _read_csv(path, lines, fields, delimiter or ("\t" if kind == ".tsv" else ","))
+                yield from _read_csv(path, lines, fields, delimiter or ("\t,;|" if kind == ".tsv" else ",;\t|"))
             else:
                 yield from _read_json_lines(path, lines, fields)
 
@@ -40,14 +41,22 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # files that were joined have a mark each
 
 
-def _read_csv(path: Path, lines: Iterable[str], fields: Fields, delimiter: str) -> Iterator[Row]:
+def _read_csv(path: Path, lines: Iterator[str], fields: Fields, delimiters: str) -> Iterator[Row]:
+    """With the first of `delimiters` by which the header has the fields."""
     csv.field_size_limit(MAX_ROW)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    blank, first_line = next((count, line) for count, line in enumerate(lines) if line.strip())
+
+    def fits(delimiter: str) -> bool:
+        names = first_line.replace('"', "").split(delimiter)
+        return all(_matches(name, names) for name in fields.values())
+
+    delimiter = next(filter(fits, delimiters), delimiters[0])
+    spaced = first_line.count(f"{delimiter} ") == first_line.count(delimiter) > 0
+    reader = csv.reader(itertools.chain([first_line], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     rows = (row for row in reader if any(cell.strip() for cell in row) or len(row) > 1)
     try:
         header = next(rows, [])
-        _require_fields(path, header, fields)
-        places = [header.index(name) for name in fields.values()]
+        places = [header.index(name) for name in _find_columns(f"{path}, on its first line,", header, fields)]
         for row in rows:
             if len(row) > len(header):
                 raise csv.Error("it has more cells than the header")
@@ -55,7 +64,7 @@ def _read_csv(path: Path, lines: Iterable[str], fields: Fields, delimiter: str) 
                 yield tuple(row[place] if place < len(row) else None for place in places)
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {reader.line_num}, is not valid CSV: {error}. "
+            f"{path}, line {blank + reader.line_num}, is not valid CSV: {error}. "
             "Check its quotes, its header and Data.delimiter."
         ) from error
 
@@ -63,26 +72,27 @@ def _read_csv(path: Path, lines: Iterable[str], fields: Fields, delimiter: str) 
 def _read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
     try:
         with path.open("rb") as stream, pq.ParquetFile(stream, buffer_size=CHUNK, pre_buffer=False) as file:
-            yield from select(path, [file.schema_arrow.empty_table()], fields)  # checks the names, among all columns
+            columns = _find_columns(path, _flattened(file.schema_arrow.empty_table()).column_names, fields)
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 rows = min(group.num_rows * CHUNK // max(group.total_byte_size, 1) + 1, 1000)
-                batches = file.iter_batches(rows, [index], list(fields.values()), use_threads=False)
+                batches = file.iter_batches(rows, [index], columns, use_threads=False)
                 yield from select(path, map(pa.table, batches), fields)
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {path} as Parquet: {cause_of(error)}. Check that it is whole.") from error
 
 
 def select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> Iterator[Row]:
-    for table in tables:
-        while any(pa.types.is_struct(kind) for kind in table.schema.types):
-            table = table.flatten()
-        _require_fields(where, table.column_names, fields)
-        columns = [table[name].to_pylist() for name in fields.values()]
+    for table in map(_flattened, tables):
+        columns = [table[name].to_pylist() for name in _find_columns(where, table.column_names, fields)]
         for setting, column in zip(fields, columns, strict=True):
             for kind in set(map(type, column)) - {str, type(None)}:
                 raise _not_text(where, setting, fields[setting], kind)
         yield from zip(*columns, strict=True)
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    return _flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
 
 
 def _read_json_lines(path: Path, lines: Iterable[str], fields: Fields) -> Iterator[Row]:
@@ -97,7 +107,8 @@ def _read_json_lines(path: Path, lines: Iterable[str], fields: Fields) -> Iterat
             if not isinstance(record, dict):
                 raise ValueError("it holds no object")
             record = _flatten(record)
-            row = tuple(map(record.get, fields.values()))
+            names = [name if name in record else [*_matches(name, record), name][0] for name in fields.values()]
+            row = tuple(map(record.get, names))
             for setting, text in zip(fields, row, strict=True):
                 if isinstance(text, str):
                     text.encode()  # JSON can spell half of a surrogate pair, which is no character
@@ -110,11 +121,11 @@ def _read_json_lines(path: Path, lines: Iterable[str], fields: Fields) -> Iterat
             raise InputError(
                 f"{path}, line {number}, is not valid JSON Lines: {cause}. Each line must be one whole JSON object."
             ) from error
-        if not columns.issuperset(fields.values()):
+        if not columns.issuperset(names):
             columns.update(record)
         yield row
     parents = {name.rpartition(".")[0] for name in columns}  # null in one row, an object in another
-    _require_fields(path, sorted(columns - parents), fields)
+    _find_columns(path, sorted(columns - parents), fields)
 
 
 def _flatten(record: dict[str, Any]) -> dict[str, Any]:
@@ -130,17 +141,20 @@ def _flatten(record: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _require_fields(where: Path | str, columns: list[str], fields: Fields) -> None:
+def _matches(name: str, columns: Collection[str]) -> list[str]:
+    """The columns of that very name, or else those that differ in letter case and outer spaces."""
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if column.strip().casefold() == name.casefold()]
+
+
+def _find_columns(where: Path | str, columns: list[str], fields: Fields) -> list[str]:
     for setting, name in fields.items():
-        if columns.count(name) > 1:
-            raise InputError(f"{where} has {columns.count(name)} columns named {name!r}. Rename all but one.")
-        if name in columns:
-            continue
-        for delimiter in ";\t|,":
-            if any(name in column.replace('"', "").split(delimiter) for column in columns):
-                raise InputError(f"{where} has {delimiter!r} between its columns. Set Data.delimiter to {delimiter!r}.")
-        hint = suggest(repr(name), (repr(column[:60]) for column in columns[:50]))
-        raise InputError(f"{where} has no column {name!r}. Set {setting} to the one that holds the text. {hint}")
+        if (count := len(_matches(name, columns))) > 1:
+            raise InputError(f"{where} has {count} columns named {name!r}. Rename all but one.")
+        if not count:
+            hint = suggest(repr(name), (repr(column[:60]) for column in columns[:50]))
+            raise InputError(f"{where} has no column {name!r}. Set {setting} to the one that holds the text. {hint}")
+    return [_matches(name, columns)[0] for name in fields.values()]
 
 
 def _not_text(where: Path | str, setting: str, name: str, kind: type) -> InputError:
