@@ -63,10 +63,11 @@ on_one_device = functools.cache(lambda name: one_step(name, {}))
 @pytest.mark.sampled(9)
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_a_mesh_gives_one_devices_loss_gradients_and_entropy(name, mesh):
+def test_a_mesh_gives_one_devices_loss_gradients_and_entropy(name, mesh, capfd):
     jax.tree.map(
         functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), one_step(name, mesh), on_one_device(name)
     )
+    assert "Involuntary" not in capfd.readouterr().err  # XLA says so when it must copy an array to every device
 
 
 def test_a_run_trains_resumes_and_is_scored_on_any_mesh(tmp_path, capsys):

@@ -74,7 +74,7 @@ class Stack(nnx.Module):
         if self.config.remat and contexts[0].cache is None:
             # Attention's output is small, and at long contexts by far the dearest to make again.
             saved = () if self.config.remat == "full" else (SAVED,)
-            call = jax.checkpoint(call, policy=jax.checkpoint_policies.save_only_these_names(*saved))
+            call = jax.checkpoint(_in_turn, policy=jax.checkpoint_policies.save_only_these_names(*saved))
         for index in layers:
             x, stats = call(self.blocks[index], x, [each.of_layer(index) for each in contexts], subkey(key, index))
             statistics += stats
@@ -82,6 +82,12 @@ class Stack(nnx.Module):
 
     def finish(self, x: Array) -> Array:
         return x if self.final_norm is None else self.final_norm(x)
+
+
+def _in_turn(block: Block, x: Array, *arguments: Any) -> tuple[Array, list[Stats]]:
+    """XLA would put off the weights' gradients until all blocks are done, and hold every block's activations."""
+    block, x = jax.lax.optimization_barrier((block, x))
+    return block(x, *arguments)
 
 
 def _build_attention(config: Model, rngs: nnx.Rngs, earlier: Sequence[nnx.Module]) -> nnx.Module:

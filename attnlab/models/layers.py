@@ -16,7 +16,7 @@ from attnlab.models.positions import Learned, Sinusoidal
 from attnlab.models.variants import Projection
 from attnlab.sharding import chunks
 from attnlab.sharding.mesh import TENSOR
-from attnlab.sharding.placement import by_token
+from attnlab.sharding.placement import by_token, gathered
 
 
 def initial_scale(fan_in: int) -> float:
@@ -94,7 +94,7 @@ class Vocabulary(nnx.Module):
             and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size
         ):
             raise InputError(f"Token ids run from {ids.min()} to {ids.max()}; the vocabulary has {self.size}.")
-        rows = self.embedding[...].at[by_token(tokens)].get(mode="fill", wrap_negative_indices=False)
+        rows = gathered(self.embedding[...]).at[by_token(tokens)].get(mode="fill", wrap_negative_indices=False)
         return by_token(rows.astype(self.config.dtype))
 
     @property
@@ -116,7 +116,7 @@ class AddPositions(nnx.Module):
     def __call__(self, x: Float[Array, "batch length width"], positions: Int[Array, "#batch length"]) -> Array:
         if self.table is not None:
             require_length(self.config, x.shape[1], "Learned positions")
-            return x + self.table[positions].astype(x.dtype)
+            return x + gathered(self.table[...])[positions].astype(x.dtype)
         if isinstance(self.encoding, Sinusoidal):
             waves = self.encoding.table(positions, self.config.width)
             return x + (math.sqrt(2) * initial_scale(self.config.width) * waves).astype(x.dtype)

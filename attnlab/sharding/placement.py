@@ -38,11 +38,21 @@ def spec_for(mesh: Mesh | AbstractMesh, shape: Sequence[int], wanted: Sequence[A
 
 
 def by_token(x: Array, features: Axes = ()) -> Array:
-    """Keeps `[batch, length, features]` split by sequence and position, under a mesh with automatic axes."""
+    """Keeps `[batch, length, features]` split by sequence and position."""
+    return _kept_split(x, (BATCH, (CONTEXT,), features))
+
+
+def gathered(table: Array) -> Array:
+    """Whole rows, to be looked up. XLA would otherwise look up every device's tokens on each."""
+    return _kept_split(table, ((TENSOR,), ()))
+
+
+def _kept_split(x: Array, wanted: Sequence[Axes]) -> Array:
+    """Under a mesh with automatic axes."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1 or not mesh.are_all_axes_auto:
         return x
-    return jax.lax.with_sharding_constraint(x, spec_for(mesh, x.shape, (BATCH, (CONTEXT,), features)))
+    return jax.lax.with_sharding_constraint(x, spec_for(mesh, x.shape, wanted))
 
 
 def weight_shardings(mesh: Mesh, tree: Any) -> Any:
