@@ -132,7 +132,7 @@ def test_the_default_is_the_standard_library():
         ("late.csv", ("text\n" + "a" * 2_000_000 + "\né\n").encode("cp1252"), "Data.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
         ("a.csv", "text\na\n".encode("utf-16-le"), "NUL bytes"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "Check that it is whole"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "Check that it is whole"),
         ("a.txt", "", "holds no text"),
         ("a.jsonl", "", "holds no text"),
         ("a.csv", "text\n", "holds no text"),
