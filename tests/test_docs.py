@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gzip
+import itertools
 import json
 import re
 import shlex
@@ -29,6 +30,7 @@ MESH = {'data': 1}
 Training.validation_tokens = 64
 """
 NARROW = "Model.layers = 1\nModel.width = 16\nModel.heads = 2\n"
+NUMBERS = itertools.count()
 OTHER_TOOLS = ("make ", "source ", "tensorboard ", ".ci/run", "python -m pytest")
 
 
@@ -60,23 +62,23 @@ def workspace(tmp_path_factory):
     return folder
 
 
-def shrunk(arguments, number):
+def shrunk(arguments):
     """The flags to add. What would take long, or needs the network, is checked and not trained."""
     command, line = arguments[0], " ".join(arguments)
     sizes = ["--config=small.gin", *["--config=narrow.gin"] * ("--model" not in line)]
     if command == "train":
         data = ["--data=pairs.jsonl", *sets("Data.source_field=source", "Data.target_field=target")] * ("wmt" in line)
         tokenizer = sets("Data.tokenizer=bytes", "Data.validation_split=None", "Data.subset=None") * ("wmt" in line)
-        return [*sizes, *data, *tokenizer, *[f"--workdir=runs/{number}"] * ("--workdir" not in line)]
+        return [*sizes, *data, *tokenizer, *[f"--workdir=runs/{next(NUMBERS)}"] * ("--workdir" not in line)]
     if command == "bench":
         return [*sizes, "--prompts=8", "--lengths=64", *["--only=data"] * ("--only" not in line)]
     return {"sweep": ["--config=narrow.gin", "--dry-run"], "eval": ["--tokens=64", "--batch-size=2"]}.get(command, [])
 
 
-def run_line(line, number):
+def run_line(line):
     arguments = shlex.split(re.sub(r"^python (train|eval)\.py", r"attnlab \1", line), comments=True)
     if arguments[0] == "attnlab":
-        assert main([*arguments[1:], *shrunk(arguments[1:], number)]) == 0, line
+        assert main([*arguments[1:], *shrunk(arguments[1:])]) == 0, line
     elif not line.startswith(OTHER_TOOLS):  # a benchmark or a long check: it must exist, and have these flags
         path = ROOT / (arguments[2].replace(".", "/") if arguments[1] == "-m" else arguments[1])
         source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
@@ -100,12 +102,12 @@ def test_commands_and_examples_run(page, workspace, monkeypatch):
         elif language == "gin":
             (workspace / "shown.gin").write_text(text)
             if "Sweep." in text:
-                run_line("attnlab sweep --config=shown.gin --data=my_texts", 0)
+                run_line("attnlab sweep --config=shown.gin --data=my_texts")
             else:
                 Config(read_configs(["configs/attention/window.gin", "shown.gin"])).experiment()
         else:
-            for number, line in enumerate(text.replace("\\\n", "").splitlines()):
-                run_line(line, number)
+            for line in text.replace("\\\n", "").splitlines():
+                run_line(line)
     sys.modules.pop("mine", None)
 
 
