@@ -10,7 +10,8 @@ from attnlab.kernels.hopper import CANDIDATES
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=str)
 each_kernel_once = pytest.mark.parametrize("backend", [REFERENCE, XLA, PALLAS, TPU, TRITON], ids=str)
-kernels_sampled = pytest.mark.sampled(4, among="hopper|tpu|triton")  # their interpreters are slow
+INTERPRETED = "hopper|tpu|triton"  # and so slow
+kernels_sampled = pytest.mark.sampled(4, among=INTERPRETED)
 
 PATTERNS = [
     Full(),
@@ -36,6 +37,7 @@ def skip_unserved(backend, pattern):
 
 @every_backend
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+@pytest.mark.sampled(2, among=INTERPRETED)
 def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
     skip_unserved(backend, pattern)
     rng = np.random.default_rng([PATTERNS.index(pattern), BACKENDS.index(backend)])
@@ -46,6 +48,7 @@ def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
 
 
 @pytest.mark.parametrize("pattern", [Causal(), Window(300, sinks=2), Strided(37), TopK(5)], ids=str)
+@pytest.mark.sampled(2)
 def test_long_inputs_cross_blocks_and_bundles_of_rows(pattern):
     ids = np.searchsorted([900, 1250], np.arange(1300), side="right") + 1
     XLA.check(XLA.inputs(2, 1300, heads=8, kv_heads=4, dim=8), pattern, segment_ids=np.stack([ids, ids[::-1] % 3]))
@@ -66,6 +69,7 @@ def test_head_widths(backend, dim):
 
 
 @each_kernel_once
+@kernels_sampled
 def test_grouped_heads_read_their_own_key_head(backend):
     q, k, v, d_out = backend.inputs(queries=5, heads=14, kv_heads=2)
     v = np.broadcast_to(np.array([1.0, 2.0])[:, None], v.shape)
@@ -88,6 +92,7 @@ def test_patterns_larger_than_the_input(pattern):
 
 
 @each_kernel_once
+@kernels_sampled
 def test_cross_attention_pairs_documents_by_id(backend):
     q, k, v, d_out = backend.inputs(queries=6, keys=5, heads=1)
     v = np.broadcast_to(np.arange(1.0, 6.0)[:, None, None], v.shape)
@@ -152,6 +157,7 @@ def test_top_k_ties_go_to_the_earliest_keys_across_blocks():
 
 
 @each_kernel_once
+@kernels_sampled
 def test_padding_is_not_scored_as_zero(backend):
     inputs = backend.inputs(queries=192, heads=1)
     backend.check(inputs, Full(), score_mod=lambda xp, s, h, i, j: s - 100)

@@ -66,7 +66,7 @@ def assert_cache_agrees(model, lengths=(3, 4, 5, 11), steps=12, atol=1e-4, **opt
 
 @pytest.mark.parametrize("positions", POSITIONS, ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize("attention", CAUSAL, ids=lambda x: type(x).__name__)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_every_variant_and_position_encoding(attention, positions):
     layers = 2 if isinstance(attention, Perceiver | Prefix) else 1
     assert_cache_agrees(randomised(small(attention=attention, positions=positions, layers=layers, kv_heads=1)))

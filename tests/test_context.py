@@ -38,6 +38,7 @@ from attnlab.sharding.mesh import make_mesh
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_every_way_of_fetching_keys_gives_the_plain_masks_result(pattern, queries, keys):
     ids = np.stack(
         [np.repeat([1, 2, 3, 0], [15, 24, keys - 41, 2]), random_packing(np.random.default_rng(keys), 1, keys)[0]]

@@ -34,7 +34,7 @@ TWO_SIDED = [Full(), Window(5, causal=False), Strided(4, causal=False), Linforme
 
 @pytest.mark.parametrize("positions", POSITIONS, ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize("attention", CAUSAL, ids=lambda x: type(x).__name__)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_causal_variants_leak_neither_the_future_nor_other_documents(attention, positions):
     layers = 2 if isinstance(attention, Perceiver) else 1
     model = randomised(small(attention=attention, positions=positions, layers=layers))
@@ -44,6 +44,7 @@ def test_causal_variants_leak_neither_the_future_nor_other_documents(attention, 
 
 @pytest.mark.parametrize("positions", [Learned(), Rope()], ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize("attention", TWO_SIDED, ids=lambda x: type(x).__name__)
+@pytest.mark.sampled(3)
 def test_encoders_keep_documents_apart(attention, positions):
     layers = 3 if isinstance(attention, Perceiver) else 1
     testing.check_no_document_leak(

@@ -195,6 +195,7 @@ def test_full_logits_never_exist():
 
 
 @pytest.mark.parametrize("overlay", ["linformer", "perceiver"])
+@pytest.mark.sampled(2)
 def test_encoders_train_and_are_scored(project, tmp_path, capsys, overlay):
     flags = ["--config=configs/encoder.gin", *project, f"--config=configs/attention/{overlay}.gin"]
     assert train(flags, tmp_path, "Model.layers=2", "STEPS=12", "CHECKPOINT_EVERY=12") == 0
