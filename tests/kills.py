@@ -6,6 +6,7 @@ python tests/kills.py [--kills=50] [--seed=0]
 import argparse
 import collections
 import json
+import logging
 import os
 import random
 import shutil
@@ -79,6 +80,7 @@ def main():
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of each resume
     rng, kills = random.Random(options.seed), collections.Counter()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
