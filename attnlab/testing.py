@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Int
 
 from attnlab.attention import reference
 from attnlab.attention.attend import Stats, attend
-from attnlab.attention.backends import Backend
+from attnlab.attention.backends import BackendName
 from attnlab.attention.call import prepare
+from attnlab.attention.doctor.trial import require_close
 from attnlab.attention.patterns import Pattern
 from attnlab.models.build import abstract_model, build_model
 from attnlab.models.config import Model
@@ -27,7 +28,7 @@ type PlainMask = Callable[[Int[np.ndarray, "queries 1"], Int[np.ndarray, "keys"]
 
 
 def check_pattern(
-    pattern: Pattern, mask: PlainMask | None = None, *, length: int = 300, backend: Backend = "auto"
+    pattern: Pattern, mask: PlainMask | None = None, *, length: int = 300, backend: BackendName = "auto"
 ) -> None:
     """No key lies in two parts, and output, entropy and gradients match the reference, on packed documents.
 
@@ -66,7 +67,7 @@ def check_pattern(
         _require_none(wrong, "The pattern and the mask differ at query {} and key {} of a document.")
 
     @jax.jit(static_argnums=(0, 1))
-    def both_passes(backend: Backend, dtype: Any, *qkv: Array) -> tuple:
+    def both_passes(backend: BackendName, dtype: Any, *qkv: Array) -> tuple:
         def forward(*qkv: Array) -> tuple[Array, Stats]:
             return attend(*qkv, pattern, segment_ids=segment_ids, backend=backend, return_stats=True)  # type: ignore[call-overload]
 
@@ -168,10 +169,3 @@ def _tolerance(model: Transformer) -> float:
 def _require_none(faults: np.ndarray, message: str) -> None:
     if faults.any():
         raise AssertionError(message.format(*np.argwhere(faults)[0]))
-
-
-def require_close(actual: Any, expected: Any, tolerance: float, message: str) -> None:
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    error = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-3)
-    if not error <= tolerance:
-        raise AssertionError(f"{message}: the relative error is {error:.2g}.")

@@ -1,18 +1,19 @@
 """The public attention functions."""
 
-import functools
 from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention import backends, reference
-from attnlab.attention.backends import Backend
+from attnlab.attention import reference, selection
+from attnlab.attention.backends import REFERENCE, Backend, BackendName
+from attnlab.attention.backends.base import MAX_ELEMENTS
 from attnlab.attention.call import Call, prepare
 from attnlab.attention.distributed import on_each_device
-from attnlab.attention.merged import Kernel
 from attnlab.attention.patterns import Pattern
+from attnlab.errors import InputError
+from attnlab.kernels.problem import Result
 
 
 class Stats(NamedTuple):
@@ -22,6 +23,7 @@ class Stats(NamedTuple):
     lse: Float[Array, "batch heads queries"]  # log2 of the softmax's sum
     visible: Int[Array, "batch queries"]  # how many keys the pattern shows each query
     observed: Any = None  # in a model, what its probe returned
+    backend: Backend | None = None  # in a model, the one that ran
 
     @property
     def entropy_share(self) -> Float[Array, "batch heads queries"]:
@@ -43,7 +45,7 @@ def attend(
     v: Float[Array, "batch keys kv_heads dim"],
     pattern: Pattern,
     *,
-    backend: Backend | Kernel = "auto",
+    backend: BackendName | Backend = "auto",
     return_stats: bool = False,
     **options: Any,
 ) -> Float[Array, "batch queries heads dim"] | tuple[Array, Stats]:
@@ -61,16 +63,20 @@ def attend(
             bias: added after score_mod, with gradients: [batch, heads, queries, keys] or a `RelativeBias`.
     """
     call = prepare(q, k, v, pattern, **options)
-    out, stats = evaluate(call, backends.choose(backend, call, return_stats), return_stats)
+    out, stats = evaluate(call, selection.choose(backend, call, return_stats), return_stats)
     return (out, stats) if return_stats else out
 
 
 @jax.jit(static_argnums=(1, 2))
 def evaluate(
-    call: Call, backend: Backend | Kernel, entropy: bool
+    call: Call, backend: Backend, entropy: bool
 ) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
-    run = functools.partial(backends.run, backend, entropy)
-    out, lse, bits = run(call) if backend == "reference" else on_each_device(run, call)  # XLA shards the reference
+    def run(call: Call) -> Result:
+        if max(call.q.size, call.k.size) > MAX_ELEMENTS:
+            raise InputError(f"q {call.q.shape} or k {call.k.shape} has over {MAX_ELEMENTS:,} elements on one device.")
+        return backend.attend(call, entropy)
+
+    out, lse, bits = run(call) if backend == REFERENCE else on_each_device(run, call)  # XLA shards the reference
     return out, jax.lax.stop_gradient(Stats(bits, lse, call.visible()))
 
 

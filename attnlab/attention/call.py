@@ -1,6 +1,7 @@
 """The arguments of `attend`, checked and gathered into one pytree."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,13 @@ from attnlab.attention.parts import Part
 from attnlab.attention.patterns import Causal, Full, Pattern, TopK, Window
 from attnlab.errors import InputError
 from attnlab.kernels.scoring import PairBias, RelativeBias, ScoreFunction, ScoreMod, Scoring, static
+
+
+class StandardMask(NamedTuple):
+    """One of the masks that vendors' kernels know by name."""
+
+    causal: bool
+    window: int | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -24,7 +32,8 @@ class Call:
     scoring: Scoring
     keep: int | None = static()  # top-k's k
     known_offset: int | None = static()  # the first query's position, unless that is traced
-    plain_pattern: Pattern | None = static(default=None)  # one that cuDNN may know, where it alone decides the spans
+    packed: bool = static(default=False)  # whether it was given segment ids
+    mask: StandardMask | None = static(default=None)  # where that and the documents alone decide the spans
 
     def keys_and_values(self, part: Part) -> tuple[Array, Array, Int[Array, "batch keys"]]:
         """What a part's span indexes, with the keys' positions."""
@@ -75,9 +84,22 @@ def prepare(
         heads=heads,
     )
     keep = pattern.k if isinstance(pattern, TopK) else None
-    plain = type(pattern) in (Full, Causal, Window) and segment_ids is None and query_offset is None
     known_offset = keys - length if query_offset is None else None
-    return Call(q, k, v, queries, parts, scoring, keep, known_offset, pattern if plain else None)
+    packed = segment_ids is not None
+    if query_segment_ids is not None:  # neighbouring queries may then belong to any documents
+        parts = tuple(dataclasses.replace(part, same_start=None) for part in parts)
+    is_self_attention = known_offset == 0 and query_segment_ids is None
+    mask = _standard_mask(pattern, keys) if is_self_attention or (type(pattern) is Full and not packed) else None
+    return Call(q, k, v, queries, parts, scoring, keep, known_offset, packed, mask)
+
+
+def _standard_mask(pattern: Pattern, keys: int) -> StandardMask | None:
+    """A subclass may have other parts, so only these very classes count."""
+    if type(pattern) in (Full, Causal):
+        return StandardMask(causal=type(pattern) is Causal)
+    if type(pattern) is Window and pattern.causal and not pattern.sinks:
+        return StandardMask(causal=True, window=int(pattern.size) if pattern.size < keys else None)
+    return None
 
 
 @jax.jit(static_argnums=2)

@@ -30,6 +30,11 @@ def positions_in_documents(segment_ids: Int[Array, "batch length"]) -> Int[Array
     return jnp.arange(segment_ids.shape[1]) - document_bounds(segment_ids)[0]
 
 
+def search_rows(ascending: Int[Array, "batch length"], wanted: Int[Array, "batch count"]) -> Int[Array, "batch count"]:
+    """`searchsorted` in each row. It is unrolled, since on a GPU each turn of a loop launches several kernels."""
+    return jax.vmap(functools.partial(jnp.searchsorted, method="scan_unrolled"))(ascending, wanted)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def locate(
     batch: int,
@@ -51,7 +56,7 @@ def locate(
         query_segment_ids = jnp.where((position >= 0) & (position < keys), at(segment_ids, position), 0)
     else:
         order = jnp.argsort(segment_ids, axis=1)
-        first_match = at(order, jax.vmap(jnp.searchsorted)(jnp.sort(segment_ids, axis=1), query_segment_ids))
+        first_match = at(order, search_rows(jnp.sort(segment_ids, axis=1), query_segment_ids))
         inside = jnp.where(at(segment_ids, position) == query_segment_ids, position, first_match)
     found = (query_segment_ids != 0) & (at(segment_ids, inside) == query_segment_ids)
     start, end = (jnp.where(found, at(bound, inside), 0) for bound in document_bounds(segment_ids))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,10 @@ from jaxtyping import Array
 
 from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
-from attnlab.kernels.problem import Gradients, Problem, Result, Upstream
+from attnlab.kernels.problem import Kernel, Result, Upstream
 from attnlab.kernels.softmax import merge
 
 SAVED = "attention"  # names what the backward pass needs, for rematerialisation policies
-
-
-class Kernel(Protocol):
-    def forward(self, problem: Problem, entropy: bool) -> Result: ...
-
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients: ...
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -41,7 +34,7 @@ def _backward(
 ) -> tuple[Call]:
     call, out, lse = saved
     delta = (out.astype(jnp.float32) * cotangent.out.astype(jnp.float32)).sum(axis=-1).mT
-    upstream, zero = Upstream(cotangent.out, lse, delta), jax.tree.map(lambda _: None, call)
+    upstream, zero = Upstream(cotangent.out, lse, delta, out), jax.tree.map(lambda _: None, call)
     dq, dk, dv, d_bias, d_parts = [], [], [], [], []
     for kernel, part, d_part in zip(kernels, call.parts, zero.parts, strict=True):
         folding = Folding(call, part)

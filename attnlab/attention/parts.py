@@ -37,6 +37,9 @@ class Part:
     # These two are promises that spare context parallelism a ring.
     within: tuple[int, int] | None = static(default=None)  # no key lies further before, or after, its query
     opening: bool = static(default=False)  # all keys are among the first `reach` of the document
+    # A promise that spreads the backward pass of sink tokens: among this many consecutive queries, all spans that are
+    # not empty have the same start.
+    same_start: int | None = static(default=None)
     ring: Any = static(default=None)  # set by context parallelism: the mesh axis over which `memory` is spread
 
     def clipped(self, queries: Queries, keys: int) -> "Part":

@@ -52,7 +52,9 @@ class Window:
         if not self.sinks:
             return [window]
         first = queries.document_start
-        return [window, Part(first, jnp.minimum(first + self.sinks, window.start), reach=self.sinks, opening=True)]
+        end = jnp.minimum(first + self.sinks, window.start)
+        # A document's first `size` queries find the sinks in their window, which keeps two documents' spans apart.
+        return [window, Part(first, end, reach=self.sinks, opening=True, same_start=self.size)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from attnlab.bench.timing import median_seconds
+from attnlab.timing import median_seconds
 from attnlab.data.sources import Source
 from attnlab.data.writer import RECORD, write_tokens
 from attnlab.evaluation.scores import Scorer
@@ -29,7 +29,8 @@ from attnlab.training.loop import Trainer
 from attnlab.training.plan import Plan
 from attnlab.training.records import Records, read_metrics
 
-_LOG_EVERY, _LINES, _NEVER = 4, 6, 2**30
+_LINES, _NEVER = 4, 2**30
+_MOST_STEPS_A_LINE = 10
 _CHECKED_LENGTH = 512
 
 
@@ -47,14 +48,15 @@ class TrainingTrial:
 
     def __init__(self, plan: Plan) -> None:
         changes: dict[str, Any] = dict.fromkeys(("steps", "validate_every", "checkpoint_every"), _NEVER)
-        training = dataclasses.replace(plan.experiment.training, log_every=_LOG_EVERY, **changes)
+        changes["log_every"] = min(plan.experiment.training.log_every, _MOST_STEPS_A_LINE)
+        training = dataclasses.replace(plan.experiment.training, **changes)
         self.plan = dataclasses.replace(plan, experiment=dataclasses.replace(plan.experiment, training=training))
         self.mesh = make_mesh(training.mesh, plan.experiment.work)
         with jax.set_mesh(self.mesh):
             self.trainer = Trainer(self.plan, self.mesh, Run(Path()), 0)
 
     def run(self) -> dict[str, Any]:
-        steps = _LOG_EVERY * _LINES
+        steps = self.plan.experiment.training.log_every * _LINES
         with tempfile.TemporaryDirectory() as folder, jax.set_mesh(self.mesh), Display(0, steps) as display:
             run = Run(Path(folder))
             with Saver(run.checkpoints, 1) as saver, Records(run, 0, None) as records:
@@ -63,7 +65,8 @@ class TrainingTrial:
         names: list[str] = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
         rates = {name: statistics.median(line[name] for line in lines) for name in names}
         step_ms = 1e3 * _tokens_a_step(self.plan) / rates["tokens_per_second"]
-        return {"step_ms": step_ms, **rates, "peak_mb": self.trainer.memory_bytes / 1e6}
+        backend = " and ".join(each.label for each in self.trainer.compiled.backends)
+        return {"backend": backend, "step_ms": step_ms, **rates, "peak_mb": self.trainer.compiled.memory_bytes / 1e6}
 
 
 def _time_evaluation(plan: Plan) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.call import Call, prepare
+from attnlab.attention.doctor.trial import Inputs
 from attnlab.attention.patterns import Causal, Dilated, Pattern, Prefix, Strided, TopK, Window
 from attnlab.models.config import Model
 from attnlab.models.context import Context
@@ -32,13 +33,6 @@ VARIANTS: dict[str, Callable[[int], Variant]] = {  # of the length
     "perceiver": lambda length: Perceiver(512),
     "topk": lambda length: TopK(16),
 }
-
-
-class Inputs(NamedTuple):
-    q: Float[Array, "batch queries heads dim"]
-    k: Float[Array, "batch keys kv_heads dim"]
-    v: Float[Array, "batch keys kv_heads dim"]
-    segment_ids: Int[Array, "batch keys"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +71,7 @@ class Workload:
         if not isinstance(self.variant, Linformer):
             pattern = Causal() if isinstance(self.variant, Perceiver) else self.variant
             return prepare(q, k, v, pattern, segment_ids=segment_ids)
-        config = Model(positions=NoPositions(), heads=self.heads, kv_heads=self.kv_heads, head_dim=self.dim)
+        sizes: dict[str, Any] = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.dim}
+        config = Model(positions=NoPositions(), backend="xla", **sizes)  # only the call is kept, not its result
         layer = LinformerAttention(config, self.variant, rngs=nnx.Rngs(0))
         return layer.mix(q, k, v, Context.of(self.length, segment_ids, probe=lambda call, _: call))[1].observed

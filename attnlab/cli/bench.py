@@ -8,9 +8,12 @@ from typing import Any
 
 import jax
 
-from attnlab.attention import backends
+from attnlab.attention import selection
+from attnlab.attention.backends import BackendName
+from attnlab.attention.backends.base import MAX_ELEMENTS
+from attnlab.attention.devices import current_device
 from attnlab.bench import pipeline
-from attnlab.bench.attention import AttentionTrial, ours
+from attnlab.bench.attention import AttentionTrial, backend_of, ours
 from attnlab.bench.generation import time_generation
 from attnlab.bench.workloads import VARIANTS, Workload
 from attnlab.cli.config import Config, read_configs
@@ -30,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
     experiment, workloads = config.experiment(), _workloads(options, on_cpu)
     config.require_flags_read()
     for backend in (options.backend, experiment.model.backend):
-        backends.require_device(backend, jax.devices()[0])
+        selection.require_device(backend, current_device())
     out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": report.machine()}
     try:
@@ -55,8 +58,8 @@ def _workloads(options: argparse.Namespace, on_cpu: bool) -> list[Workload]:
         raise InputError(f"--variants: there is no {min(unknown)}. {suggest(min(unknown), VARIANTS)}")
     heads, dim, dtype = (4, 64, "float32") if on_cpu else (16, 128, "bfloat16")
     heads, dim, dtype = options.heads or heads, options.head_dim or dim, options.dtype or dtype
-    if options.batch_size * max(options.lengths) * heads * dim > backends.MAX_ELEMENTS:
-        raise InputError(f"At those sizes q has over {backends.MAX_ELEMENTS:,} elements. Choose shorter --lengths.")
+    if options.batch_size * max(options.lengths) * heads * dim > MAX_ELEMENTS:
+        raise InputError(f"At those sizes q has over {MAX_ELEMENTS:,} elements. Choose shorter --lengths.")
     return [
         Workload(
             name, VARIANTS[name](length), options.batch_size, length, heads, heads, dim, dtype, name == "documents"
@@ -65,8 +68,10 @@ def _workloads(options: argparse.Namespace, on_cpu: bool) -> list[Workload]:
     ]
 
 
-def _time_attention(workload: Workload, backend: backends.Backend) -> dict[str, Any]:
+def _time_attention(workload: Workload, backend: BackendName) -> dict[str, Any]:
     logger.info("Timing %s at %s tokens.", workload.name, f"{workload.length:,}")
     shape = f"{workload.dtype}[{workload.batch},T,{workload.heads},{workload.dim}]"
-    timing = AttentionTrial(workload, ours(workload, backend)).run()
-    return {"variant": workload.name, "shape": shape, "length": workload.length, **timing}
+    per_query = backend != "cudnn"
+    timing = AttentionTrial(workload, ours(workload, backend, per_query=per_query)).run()
+    ran = backend_of(workload, backend, per_query)
+    return {"variant": workload.name, "shape": shape, "length": workload.length, "backend": ran, **timing}

@@ -24,12 +24,14 @@ def parser() -> argparse.ArgumentParser:
     train = command("train", "Train a model, or resume its training.")
     sweep = command("sweep", "Train and compare a grid of configs over several seeds, or continue doing so.")
     bench = command("bench", "Time attention, training, evaluation and the data pipeline on this machine.")
-    for each in (train, sweep, bench):
-        required = each is not bench
+    doctor = command("doctor", "Check every attention backend on this machine, and time those that pass.")
+    for each in (train, sweep, bench, doctor):
+        required = each in (train, sweep)
         each.add_argument("--config", action="append", required=required, metavar="FILE", help="gin; later files win")
         each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
-        each.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
         each.add_argument("--model", dest="start_from", metavar="NAME", help=f"start from this: {_MODEL}")
+    for each in (train, sweep, bench):
+        each.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
     for each in (train, sweep):
         each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
     train.add_argument("--dry-run", action="store_true", help="print parameters, FLOPs and compiled memory, and stop")
@@ -37,9 +39,12 @@ def parser() -> argparse.ArgumentParser:
     sweep.add_argument("--dry-run", action="store_true", help="check and list the arms, and stop")
     sweep.add_argument("--slurm", action="store_true", help="run each as a Slurm job, as Sweep.slurm describes")
 
+    doctor.add_argument("--seconds", type=positive, metavar="N", help="then stop, and report what there is")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+
     parts, backends = (
         ("attention", "training", "evaluation", "generation", "data"),
-        ("auto", "pallas", "triton", "xla", "reference"),
+        ("auto", "pallas", "triton", "cudnn", "xla", "reference"),
     )
     bench.add_argument("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     bench.add_argument("--out", default="runs/bench", metavar="FOLDER", help="for JSON and plots (default: runs/bench)")
@@ -125,7 +130,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from attnlab.cli.process import set_up
 
         set_up()
-        return importlib.import_module(f"attnlab.cli.{options.command}").run(options) or 0
+        from attnlab.cli.kernels import checked_in_children
+
+        with checked_in_children(uses_device=options.command not in ("doctor", "sweep", "export")):
+            return importlib.import_module(f"attnlab.cli.{options.command}").run(options) or 0
     except (InputError, OSError) as error:
         print(f"Error: {str(error).strip()}", file=sys.stderr)
         return 1

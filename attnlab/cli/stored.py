@@ -2,9 +2,8 @@
 
 import argparse
 
-import jax
-
-from attnlab.attention.backends import require_device
+from attnlab.attention.devices import current_device
+from attnlab.attention.selection import require_device
 from attnlab.cli.config import Config
 from attnlab.cli.flags import flag_statements
 from attnlab.models.config import Model
@@ -17,5 +16,5 @@ def open_stored(options: argparse.Namespace) -> tuple[StoredModel, Model, Config
     config = Config(flag_statements(options))
     stored = open_model(options.model)
     model = config.override(stored.model_config())
-    require_device(model.backend, jax.devices()[0])
+    require_device(model.backend, current_device())
     return stored, model, config

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from attnlab.attention.attend import Stats
+from attnlab.attention.backends import Backend
 from attnlab.models.config import Model
 
 
@@ -16,6 +17,7 @@ class HeadSums(NamedTuple):
 
     totals: dict[str, Float[Array, "heads *bins"]]
     counts: dict[str, Float[Array, ""]]
+    backend: Backend | None
 
 
 def sum_heads(config: Model, stats: Mapping[str, Stats], scored: Bool[Array, "batch outputs"]) -> dict[str, HeadSums]:
@@ -32,7 +34,7 @@ def sum_heads(config: Model, stats: Mapping[str, Stats], scored: Bool[Array, "ba
             name: jnp.einsum("bhq...,bq->h...", x, where.astype(x.dtype), precision="highest")
             for name, (x, where) in measures.items()
         }
-        sums[layer] = HeadSums(totals, {name: where.sum() for name, (_, where) in measures.items()})  # type: ignore[index]
+        sums[layer] = HeadSums(totals, {name: where.sum() for name, (_, where) in measures.items()}, each.backend)  # type: ignore[index]
     return sums  # type: ignore[return-value]
 
 

@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attnlab.attention.documents import positions_in_documents
 from attnlab.data.batches import Batch
-from attnlab.models.context import Probe
 from attnlab.models.layers import logits
 from attnlab.models.transformer import Output, Transformer
 from attnlab.sharding import chunks
@@ -23,12 +22,12 @@ type Targets = Int[Array, "batch length"]
 
 
 def read_batch(
-    model: Transformer, batch: Batch, key: PRNGKeyArray | None = None, probe: Probe | None = None
+    model: Transformer, batch: Batch, key: PRNGKeyArray | None = None, **options: Any
 ) -> tuple[Output, Targets, Bool[Array, "batch length"]]:
-    """The model's output, with the targets that it lines up with and which of them count."""
+    """The model's output, with the targets that it lines up with and which of them count. Takes `read`'s options."""
     tokens, segment_ids, targets, scored = (jnp.asarray(x) for x in batch[:4])
     source = {} if batch.source is None else {"source": batch.source, "source_segment_ids": batch.source_segment_ids}
-    output = model.read(tokens, segment_ids, key=key, probe=probe, **source)
+    output = model.read(tokens, segment_ids, key=key, **source, **options)
     if prefix := model.config.unscored_prefix:
         scored &= positions_in_documents(segment_ids) >= prefix
     outputs = output.hidden.shape[1]

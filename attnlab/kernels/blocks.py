@@ -37,17 +37,19 @@ def query_blocks(
     Exact for spans that only move forwards. For any others it errs on the safe side: more visits, more masks.
     """
     seen = key_blocks(start, end, block, tile)
-    axis = seen.first.ndim - 1
-    tiles = jnp.arange(keys // tile)
-
-    def count_up_to(ascending: Array) -> Array:
-        search = jnp.vectorize(lambda row: jnp.searchsorted(row, tiles, side="right"), signature="(n)->(m)")
-        return search(ascending).astype(jnp.int32)
-
-    first = count_up_to(lax.cummax(seen.last, axis))
-    last = count_up_to(lax.cummin(jnp.where(seen.last > 0, seen.first, _FAR), axis, reverse=True))
+    number = jnp.arange(seen.first.shape[-1])
     # A block with an empty row, as padding has, must not hide the whole blocks before it from this search.
-    usable = lax.cummax((seen.whole_last > seen.whole_first).astype(jnp.int32), axis, reverse=True) > 0
-    whole_first = count_up_to(lax.cummin(jnp.where(usable, seen.whole_last, _FAR), axis, reverse=True))
-    whole_last = count_up_to(lax.cummax(jnp.where(usable, seen.whole_first, _FAR), axis))
+    usable = number <= jnp.where(seen.whole_last > seen.whole_first, number, -1).max(axis=-1, keepdims=True)
+    passed = [seen.last, jnp.where(usable, seen.whole_first, _FAR)]
+    to_come = [jnp.where(seen.last > 0, seen.first, _FAR), jnp.where(usable, seen.whole_last, _FAR)]
+    # One running maximum serves all four, as a minimum from the right is a maximum of the reversed negatives.
+    running = lax.cummax(jnp.stack([*passed, *(-x[..., ::-1] for x in to_come)]), axis=seen.first.ndim)
+    first, whole_last, last, whole_first = _count_up_to(jnp.abs(running), keys // tile)
     return Visits(jnp.minimum(first, last), last, whole_first, whole_last)
+
+
+def _count_up_to(values: Int[Array, "*groups values"], size: int) -> Int[Array, "*groups size"]:
+    """For each n below `size`, how many values are at most n. A binary search would be many launches on a GPU."""
+    rows = values.reshape(-1, values.shape[-1])
+    histogram = jnp.zeros((len(rows), size), jnp.int32).at[jnp.arange(len(rows))[:, None], rows].add(1, mode="drop")
+    return jnp.cumsum(histogram, axis=1).reshape(*values.shape[:-1], size)

@@ -1,7 +1,7 @@
 """What a kernel is given and what it returns."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,7 @@ class Upstream(NamedTuple):
     d_out: Float[Array, "batch queries heads dim"]
     lse: Float[Array, "batch heads queries"]
     delta: Float[Array, "batch heads queries"]  # the dot product of the output and its gradient
+    out: Float[Array, "batch queries heads dim"] | None = None  # for cuDNN, which works out `delta` by itself
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """To sum gradients in. They seem to depend on `delta`, or XLA would make every layer's at once."""
@@ -66,6 +67,12 @@ class Gradients(NamedTuple):
     k: Float[Array, "batch keys kv_heads dim"]
     v: Float[Array, "batch keys kv_heads dim"]
     bias: Array | None = None
+
+
+class Kernel(Protocol):
+    def forward(self, problem: Problem, entropy: bool) -> Result: ...
+
+    def backward(self, problem: Problem, upstream: Upstream) -> Gradients: ...
 
 
 def pad_to_multiples(x: Array, *multiples: int) -> Array:

@@ -97,7 +97,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
         dv[...] += _product(p, d_out[...], 0, 0)
 
     by_query, by_key = Walk(problem, by_query=True), Walk(problem, by_query=False)
-    d_out, lse, delta = upstream.padded(by_query.queries, LANES)
+    d_out, lse, delta, _ = upstream.padded(by_query.queries, LANES)
     extra, wide = (d_out.swapaxes(1, 2), lse[..., None], delta[..., None]), (by_query.dim, problem.q.dtype)
     [dq] = by_query.run(add_dq, [wide], [by_query.dim], extra)
     dk, dv = by_key.run(add_dk_and_dv, [wide] * 2, [by_key.dim] * 2, extra)

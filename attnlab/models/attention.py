@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention import backends
+from attnlab.attention import selection
 from attnlab.attention.attend import Stats, evaluate
 from attnlab.attention.cache.layers import LayerCache, Room, new_cache
 from attnlab.attention.cache.rows import Rows
@@ -24,7 +24,7 @@ class Attention(nnx.Module):
     cacheable = True  # tokens meet only in one call of `attend`. A subclass must say so again
 
     def __init__(self, config: Model, pattern: Pattern | None = None, *, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config = config = config.with_dtype()
         self.pattern = pattern or (Full() if config.shape == "encoder" else Causal())
         self.query = linear(config, "query", config.width, config.heads * config.head_width, rngs)
         self.key = linear(config, "key", config.width, config.key_heads * config.head_width, rngs)
@@ -57,12 +57,18 @@ class Attention(nnx.Module):
         if isinstance(self.config.positions, Alibi):
             alibi, own = AlibiScores(q.shape[2]), options.get("score_mod")
             options["score_mod"] = alibi if own is None else lambda s, *where: alibi(own(s, *where), *where)
+        requested = self.config.backend
+        if requested == "cudnn" and (context.cache is not None or context.probe is not None):
+            requested = "auto"  # cuDNN reads no cache, and a probe needs each query's statistics
         if context.cache is not None:
-            return context.cache.attend(q, k, v, pattern, self.config.backend, **options)
+            return context.cache.attend(q, k, v, pattern, requested, **options)
         options |= {"segment_ids": context.segment_ids, "query_segment_ids": context.query_segment_ids}
         call = prepare(q, k, v, pattern, **options)
-        out, stats = evaluate(call, backends.choose(self.config.backend, call), True)
-        return out, stats if context.probe is None else stats._replace(observed=context.probe(call, stats))
+        # A subclass may compute with its statistics, so it gets cuDNN's estimate only if cuDNN is asked for by name.
+        means_suffice = requested == "cudnn" or (not context.per_query_entropy and type(self) is Attention)
+        backend = selection.choose(requested, call, exact_entropy=not means_suffice)
+        out, stats = evaluate(call, backend, True)
+        return out, stats._replace(observed=context.probe and context.probe(call, stats), backend=backend)
 
     def new_cache(self, room: Room) -> LayerCache:
         """A subclass may attend with another pattern than its own, so it keeps every token."""

@@ -16,7 +16,7 @@ def build_model(config: Model, seed: int | PRNGKeyArray = 0) -> Transformer:
         kind = EncoderDecoder
     elif isinstance(config.attention, Perceiver):
         kind = PerceiverAR if config.shape == "decoder" else PerceiverIO
-    return kind(config, rngs=nnx.Rngs(seed))
+    return kind(config.with_dtype(), rngs=nnx.Rngs(seed))
 
 
 def abstract_model(config: Model) -> Transformer:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from attnlab.attention.backends import Backend
+from attnlab.attention.backends import BackendName
+from attnlab.attention.devices import current_device
 from attnlab.attention.documents import Queries
 from attnlab.attention.patterns import Causal, Full, Pattern, Prefix
 from attnlab.errors import InputError, require_at_least
@@ -47,10 +48,10 @@ class Model:
     bias: bool | Literal["qkv", "attention", "mlp"] = False  # of all projections, or of only these
     tie_embeddings: bool = True
     dropout: float = 0.0
-    dtype: Literal["float32", "bfloat16"] = "float32"  # of the computation; weights are float32
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; weights are float32
     remat: bool | Literal["full"] = False  # True keeps attention's output, and "full" only each block's input
     mlp_chunk: int | None = None  # the most tokens that an MLP takes at a time on one device
-    backend: Backend = "auto"
+    backend: BackendName = "auto"
     lora: Lora | None = None
 
     def __post_init__(self) -> None:
@@ -78,6 +79,14 @@ class Model:
         lengths = [spec.length - 1 for spec in _patterns(self.attention) if isinstance(spec, Prefix)]
         return 0 if self.shape == "encoder" else max([0, *lengths])
 
+    def with_dtype(self) -> "Model":
+        """With the type that "auto" stands for here: bfloat16 on an accelerator that has it, and otherwise float32."""
+        if self.dtype != "auto":
+            return self
+        # A CPU may trace a model that names an accelerator's backend, as a sweep does to check its arms.
+        is_narrow = current_device().has_bfloat16 or self.backend not in ("auto", "xla", "reference")
+        return dataclasses.replace(self, dtype="bfloat16" if is_narrow else "float32")
+
     def has_bias(self, projection: Projection) -> bool:
         return projection in _BIASED[self.bias] if isinstance(self.bias, str) else self.bias
 
@@ -102,8 +111,6 @@ class Model:
             yield f"Model.kv_heads ({self.kv_heads}) must divide Model.heads ({self.heads})."
         if self.lora and "gate" in self.lora.targets and self.activation != "swiglu":
             yield "Lora.targets has 'gate', and only a SwiGLU model has that projection."
-        if self.backend == "cudnn":
-            yield "Model.backend cannot be 'cudnn': models report entropy, and cuDNN gives none."
         if not 0 <= self.dropout < 1:
             yield f"Model.dropout must be at least 0 and less than 1, not {self.dropout}."
         for name, entries in (("attention", attention), ("positions", positions)):

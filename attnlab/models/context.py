@@ -29,12 +29,23 @@ class Context:
     source: Float[Array, "batch keys width"] | None = None  # gives the keys and values, if the layer's input does not
     probe: Probe | None = static(default=None)  # its result is returned as Stats.observed
     cache: Any = None  # in generation: a stack's list of caches, and for a layer its own
+    per_query_entropy: bool = static(default=True)  # False: at most each head's mean is read, so cuDNN may serve
 
     @classmethod
-    def of(cls, length: int, segment_ids: Int[Array, "batch length"] | None, probe: Probe | None = None) -> "Context":
+    def of(
+        cls,
+        length: int,
+        segment_ids: Int[Array, "batch length"] | None,
+        probe: Probe | None = None,
+        per_query_entropy: bool = True,
+    ) -> "Context":
         """For self-attention."""
         positions = jnp.arange(length)[None] if segment_ids is None else positions_in_documents(segment_ids)
-        return cls(segment_ids, positions, positions, probe=probe)
+        return cls(segment_ids, positions, positions, probe=probe, per_query_entropy=per_query_entropy)
+
+    def over(self, segment_ids: Int[Array, "batch length"] | None, positions: Int[Array, "#batch length"]) -> "Context":
+        """For self-attention among other tokens, such as latents, in the same pass."""
+        return dataclasses.replace(self, segment_ids=segment_ids, positions=positions, query_positions=positions)
 
     def of_layer(self, index: int) -> "Context":
         return self if self.cache is None else dataclasses.replace(self, cache=self.cache[index])
@@ -43,7 +54,13 @@ class Context:
         """For cross-attention from this sequence to another. Documents pair up by their ids."""
         if (self.segment_ids is None) != (other.segment_ids is None):
             raise InputError("Cross-attention needs segment ids for both sequences, or for neither.")
-        return Context(other.segment_ids, other.positions, self.positions, self.segment_ids, source, probe=self.probe)
+        return dataclasses.replace(
+            self,
+            segment_ids=other.segment_ids,
+            positions=other.positions,
+            query_segment_ids=self.segment_ids,
+            source=source,
+        )
 
     def document_slots(self, limit: int) -> tuple[Int[Array, "batch keys"] | None, int, Float[Array, "#batch 1 1"]]:
         """For layers with state per document: each token's slot from 1 (0 for padding), the number of slots, and a

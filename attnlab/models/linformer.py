@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from attnlab.attention.attend import Stats
 from attnlab.attention.cache.layers import LayerCache, Room, new_cache
-from attnlab.attention.documents import Queries
+from attnlab.attention.documents import Queries, search_rows
 from attnlab.attention.parts import Memory, Part
 from attnlab.attention.patterns import Window
 from attnlab.models.attention import Attention
@@ -77,8 +77,8 @@ class LinformerAttention(Attention):
         positions = jnp.broadcast_to(context.positions, (batch, length))
         finished = jnp.cumsum(positions % chunk == chunk - 1, axis=1)  # chunks so far in the row
         # Each chunk's last token. Slots that no chunk fills point at the row's end, and no query sees them.
-        wanted = jnp.arange(max(length // chunk, 1)) + 1
-        last = jnp.minimum(jax.vmap(jnp.searchsorted, (0, None))(finished, wanted), length - 1)
+        wanted = jnp.tile(jnp.arange(max(length // chunk, 1)) + 1, (batch, 1))
+        last = jnp.minimum(search_rows(finished, wanted), length - 1)
         keys, values = self._summarise(k, v, e, f, last, jnp.take_along_axis(positions, last, axis=1))
         memory = Memory(keys, values, jnp.repeat(last, rows, axis=1))
         return Part((finished - (positions + 1) // chunk) * rows, finished * rows, memory=memory)

@@ -31,7 +31,7 @@ class PerceiverAR(Transformer):
         source = self.stack.blocks[0].norms[0](x) if self.config.norm_first else x
         reading = dataclasses.replace(context, query_positions=positions, source=source)
         segment_ids = None if context.segment_ids is None else context.segment_ids[:, first:]
-        among_latents = Context(segment_ids, positions, positions, probe=context.probe, cache=context.cache)
+        among_latents = context.over(segment_ids, positions)
         x, read = self.stack.run(range(1), x[:, first:], reading, key=key)
         x, rest = self.stack.run(range(1, self.config.layers), x, among_latents, key=key)
         return Output(self.stack.finish(x), numbered("layer_{}", read + rest))
@@ -73,7 +73,7 @@ class PerceiverIO(Transformer):
         if context.segment_ids is not None:
             slot = jnp.repeat(jnp.arange(slots) + 1, count)
             segment_ids = jnp.where(slot <= context.segment_ids.max(axis=1, keepdims=True), slot, 0)
-        among_latents = Context(segment_ids, positions, positions, probe=context.probe)
+        among_latents = context.over(segment_ids, positions)
         latents, read = self.stack.run(range(1), latents, among_latents.reading(context, self.input_norm(x)), key=key)
         latents, rest = self.stack.run(range(1, self.config.layers - 1), latents, among_latents, key=key)
         return self.latent_norm(latents), among_latents, read + rest

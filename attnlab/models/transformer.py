@@ -32,7 +32,8 @@ class Transformer(nnx.Module):
         self, tokens: Int[Array, "batch length"], segment_ids: Int[Array, "batch length"] | None = None, **options: Any
     ) -> Float[Array, "batch outputs vocabulary"]:
         """Float32 logits. Takes the options of `read`."""
-        return logits(self.read(tokens, segment_ids, **options).hidden, self.vocabulary.output_table)
+        output = self.read(tokens, segment_ids, **{"per_query_entropy": False} | options)
+        return logits(output.hidden, self.vocabulary.output_table)
 
     def read(
         self,
@@ -41,10 +42,14 @@ class Transformer(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
         probe: Probe | None = None,
+        per_query_entropy: bool = True,
         **options: Any,
     ) -> Output:
-        """The last hidden vectors, and each attention layer's statistics. Dropout is on only when given a `key`."""
-        context = Context.of(tokens.shape[-1], segment_ids, probe)
+        """The last hidden vectors, and each attention layer's statistics. Dropout is on only when given a `key`.
+
+        Without `per_query_entropy`, cuDNN may serve, and then only each head's mean entropy is accurate.
+        """
+        context = Context.of(tokens.shape[-1], segment_ids, probe, per_query_entropy or probe is not None)
         return self.transform(self.vocabulary.embed(tokens), context, key, **options)
 
     def transform(self, x: Float[Array, "batch length width"], context: Context, key: PRNGKeyArray | None) -> Output:
@@ -73,7 +78,7 @@ class EncoderDecoder(Transformer):
         source: Int[Array, "batch source_length"],
         source_segment_ids: Int[Array, "batch source_length"] | None = None,
     ) -> Output:
-        source_context = Context.of(source.shape[-1], source_segment_ids, context.probe)
+        source_context = Context.of(source.shape[-1], source_segment_ids, context.probe, context.per_query_entropy)
         encoded = self.encode(source, source_context, subkey(key, 2**21))
         decoded = self.decode(x, context, context.reading(source_context, encoded.hidden), key)
         return Output(decoded.hidden, encoded.stats | decoded.stats)

@@ -1,10 +1,13 @@
 """What several hosts must agree on. With one host, all of it is trivial."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
 
 from attnlab.sharding.placement import replicated
 
@@ -19,12 +22,16 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
-def on_any(yes: bool) -> bool:
-    """Waits for all hosts."""
+def gather(values: Sequence[int]) -> Int[np.ndarray, "hosts values"]:
+    """Every host's values. It waits for all hosts."""
     if jax.process_count() == 1:
-        return yes
+        return np.array([values])
     with jax.set_mesh(None):
-        return bool(multihost_utils.process_allgather(np.array(yes)).any())
+        return multihost_utils.process_allgather(np.array(values, np.int32))
+
+
+def on_any(yes: bool) -> bool:
+    return bool(gather([yes]).any())
 
 
 class Vote:

@@ -81,6 +81,10 @@ class Run(StoredModel):
             raise InputError(f"{self.checkpoints} holds files that are not attnlab's. Choose an empty folder.")
         return None if latest is None else json.loads(copy.read_bytes())
 
+    def begun(self) -> dict[str, Any] | None:
+        """The manifest of the run that training here would continue, if there is one."""
+        return self.manifest() if self.has_results() else self.owner_of_checkpoints()
+
     def latest_step(self) -> int | None:
         return max(checkpoints.saved_steps(self.checkpoints), default=None)
 

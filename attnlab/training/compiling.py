@@ -1,13 +1,16 @@
 """Compiles a training step for a mesh, without allocating anything, and says whether it fits."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from attnlab.attention import selection
+from attnlab.attention.backends import Backend
 from attnlab.data.batches import Batch
 from attnlab.errors import InputError, is_out_of_memory
 from attnlab.evaluation.losses import read_batch
@@ -42,10 +45,20 @@ class CompiledStep:
             lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype, sharding=by_batch(mesh, rows)), one_row
         )
         number = jax.ShapeDtypeStruct((), np.int32, sharding=replicated(mesh))
-        jitted = jax.jit(self.stepper.step, donate_argnums=0, out_shardings=(self.shardings, replicated(mesh)))
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            self.advance = jitted.lower(self.state, batch, number, number).compile(compiler_options)
-        self.memory_bytes = memory_bytes(self.advance)
+
+        def compiled(step: Callable) -> jax.stages.Compiled:
+            jitted = jax.jit(step, donate_argnums=0, out_shardings=(self.shardings, replicated(mesh)))
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return jitted.lower(self.state, batch, number, number).compile(compiler_options)
+
+        selection.examine(plan.checks)  # all at once, so that they run side by side
+        self.advance = compiled(self.stepper.step)
+        _, metrics = self.advance.out_info
+        self.backends: list[Backend] = list(dict.fromkeys(each.backend for each in metrics.heads.values() if each.backend))
+        # Where entropy takes a second pass, only the steps that are logged pay for it.
+        is_free = all(backend.exact_entropy for backend in self.backends)
+        self.advance_unlogged = self.advance if is_free else compiled(self.stepper.step_without_entropy)
+        self.memory_bytes = max(map(memory_bytes, (self.advance, self.advance_unlogged)))
 
     def require_room(self) -> None:
         """Only accelerators report a limit."""
@@ -56,7 +69,8 @@ class CompiledStep:
 
     def summary(self) -> dict[str, Any]:
         """FLOPs are those of the first row's documents, for each row of a batch."""
-        model, rows = self.plan.experiment.model, self.plan.experiment.training.batch_size
+        model = dataclasses.replace(self.plan.experiment.model, backend="xla")
+        rows = self.plan.experiment.training.batch_size
 
         def count_pairs(batch: Batch) -> jax.Array:  # all but the spans is dead code
             return throughput.visible_pairs(read_batch(build_model(model), batch)[0].stats)
@@ -66,6 +80,8 @@ class CompiledStep:
         return {
             "parameters": self.plan.parameters,
             "mesh": {axis: size for axis, size in self.mesh.shape.items() if size > 1} or "one device",
+            "type": model.dtype,
+            "attention backend": " and ".join(backend.label for backend in self.backends),
             "tokens a step": rows * self.plan.experiment.objective.seq_len,
             "TFLOP a step": rows * throughput.step_flops(model, self.plan.products, pairs) / 1e12,
             "GB on each device": self.memory_bytes / 1e9,

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from attnlab.attention.backends import require_device
+from attnlab.attention import selection
+from attnlab.attention.devices import current_device
 from attnlab.data.batches import Batch, evaluation_batches
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import head_means
@@ -47,24 +48,30 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
 
     With `profile`, a few steps after the first are traced.
     """
-    training, device = experiment.training.anchored(), jax.devices()[0]
+    training, device = experiment.training.anchored(), current_device()
     mesh = make_mesh(training.mesh, experiment.work)
-    require_device(experiment.model.backend, device)
-    plan, run = Plan.of(experiment), Run(Path(workdir).expanduser(), checkpoint_folder=training.checkpoint_folder)
+    selection.require_device(experiment.model.backend, device)
+    run = Run(Path(workdir).expanduser(), checkpoint_folder=training.checkpoint_folder)
+    plan = Plan.of(experiment, run)
     plan.require_same_run(run)
     with run.locked() if hosts.is_leader() else contextlib.nullcontext(), advice_on_memory():
         plan.require_same_run(run)  # again, now that no other process can change the answer
         if (step := _starting_step(run, training.steps)) >= training.steps:
             logger.info("%s has reached step %d. Raise STEPS to go on.", run.folder, step)
             return
-        size, backends = f"{plan.parameters:,}", " and ".join(plan.backends)
-        logger.info("%s parameters on %d x %s, attention backend %s.", size, mesh.size, device.device_kind, backends)
+        size, dtype = f"{plan.parameters:,}", plan.experiment.model.dtype
+        logger.info("%s parameters on %d x %s, in %s.", size, mesh.size, device.name, dtype)
         logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
-        with jax.set_mesh(mesh), Display(step, training.steps) as display:
+        recorded = (run.begun() or {}).get("backends", {})  # for each device, the order of backends for each call
+        choosing = selection.policy(hosts_agree=True, preferred=recorded.get(device.name, {}))
+        with jax.set_mesh(mesh), Display(step, training.steps) as display, choosing as policy:
             trainer = Trainer(plan, mesh, run, step)
+            logger.info("Attention runs on %s.", "; and on ".join(map(str, trainer.compiled.backends)) or "your layers")
+            manifest = plan.manifest() | {"start": trainer.start_record}
+            manifest["backends"] = recorded | ({device.name: policy.record()} if policy.record() else {})
             hosts.wait_for_all("every host has read the folder")
             if hosts.is_leader():
-                run.write(plan.manifest() | {"start": trainer.start_record}, config, plan.tokenizer)
+                run.write(manifest, config, plan.tokenizer)
                 checkpoints.set_aside(run.checkpoints, after=trainer.step)
             hosts.wait_for_all("the folder is ready")
             saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints)
@@ -99,7 +106,7 @@ class Trainer:
         self.plan, self.mesh, self.step, self.stopped = plan, mesh, step, False
         self.training, compiled = plan.experiment.training, CompiledStep(plan, mesh)
         compiled.require_room()
-        self.advance, self.memory_bytes, stepper = compiled.advance, compiled.memory_bytes, compiled.stepper
+        self.compiled, stepper = compiled, compiled.stepper
         adapted = plan.experiment.model.lora is not None
         start, self.start_record = read_start(plan.start, self.training.start_from, run, step, adapted)
         start = place_weights(mesh, start)
@@ -117,8 +124,9 @@ class Trainer:
         training, waiting = self.training, None
         self.timed_from = self.step, time.perf_counter()
         while self.step < min(until, training.steps) and not self.stopped:
+            advance = self.compiled.advance if self._is_logged(self.step + 1) else self.compiled.advance_unlogged
             with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
-                self.state, metrics = self.advance(*self._arguments())
+                self.state, metrics = advance(*self._arguments())
             if waiting is not None:  # a step behind, so that the device always has work queued
                 self._report(records, display, self.step, waiting)
             self.step, waiting, self.stopped = self.step + 1, metrics, self.any_host(bool(stops))
@@ -138,6 +146,10 @@ class Trainer:
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.training.steps
 
+    def _is_logged(self, step: int) -> bool:
+        training = self.training
+        return step % training.log_every == 0 or step % training.validate_every == 0 or step == training.steps
+
     def _report(
         self, records: Records, display: Display, step: int, metrics: Metrics, validating: bool = False
     ) -> None:
@@ -151,12 +163,12 @@ class Trainer:
         seconds = (time.perf_counter() - self.timed_from[1]) / (step - self.timed_from[0])
         line |= self._rates(seconds, float(metrics.pairs))
         display.update(step, line["loss"], line["tokens_per_second"], seconds)
-        if step % self.training.log_every and not validating:
+        if not self._is_logged(step):
             return
         heads, self.timed_from = head_means(metrics.heads), (step, time.perf_counter())
         records.scalars(step, {f"train/{name}": value for name, value in line.items()})
         records.entropy(step, list(metrics.heads), heads)
-        line |= {"entropy_bits": float(np.mean(heads["entropy_bits"])), "memory_bytes": self.memory_bytes}
+        line |= {"entropy_bits": float(np.mean(heads["entropy_bits"])), "memory_bytes": self.compiled.memory_bytes}
         records.line({"step": step, **line, **(self._validate(records) if validating else {})})
 
     def _rates(self, seconds: float, pairs: float) -> dict[str, float]:

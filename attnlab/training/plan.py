@@ -1,14 +1,16 @@
 """Every check that an experiment can run in a folder. Nothing here compiles, writes or needs the devices."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from attnlab.attention import backends
+from attnlab.attention import selection
+from attnlab.attention.call import Call
+from attnlab.attention.doctor.verdicts import Check
 from attnlab.data.batches import Batch, Integers, Rows, training_batch
 from attnlab.data.loading import load_splits, with_vocabulary
 from attnlab.data.tokenizers import Tokenizer, load_tokenizer
@@ -36,29 +38,36 @@ _FREE = {
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    experiment: Experiment  # with the vocabulary's size filled in
+    experiment: Experiment  # with the vocabulary's size and the model's type filled in
     tokenizer: Tokenizer
     training_rows: Rows
     validation_rows: Rows
     data_fingerprint: str
     start: StoredModel | None
     parameters: int
-    backends: list[str]
     products: int  # FLOPs of one row's forward pass, outside attention
+    checks: list[Check]  # that its attention calls need on this device
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Plan":
+    def of(cls, experiment: Experiment, run: Run | None = None) -> "Plan":
+        """If `run` has begun and the experiment names no type, it keeps the type that the run has."""
         tokenizer = load_tokenizer(experiment.data.tokenizer)
         model, objective = with_vocabulary(experiment.model, tokenizer), experiment.objective
+        if model.dtype == "auto" and (stored := run and run.begun()):
+            model = dataclasses.replace(model, dtype=stored["model"]["dtype"])
+        model = model.with_dtype()
         training = experiment.training.anchored()
         if start := open_model(training.start_from) if training.start_from else None:
             require_fit(start, model, tokenizer)
-        traced = trace_model(model, objective.seq_len)
+        checks: list[Check] = []
+        parameters, products = trace_model(
+            model, objective.seq_len, lambda call: checks.extend(selection.needed_checks(model.backend, call))
+        )
         splits = load_splits(experiment.data, objective, model, tokenizer)
         rows = objective.rows(splits.training, model, tokenizer, training=True)
         validation = objective.rows(splits.validation, model, tokenizer)
         experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored(), training=training)
-        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, start, *traced)
+        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, start, parameters, products, checks)
 
     def batch(self, step: int, own: Integers | None = None) -> Batch:
         training = self.experiment.training
@@ -92,20 +101,23 @@ class Plan:
             yield f"its data, from {source}, differs from this data or is split another way"
 
 
-def trace_model(config: Model, length: int) -> tuple[int, list[str], int]:
-    """Runs the model on shapes alone, which raises whatever it would. Gives the last three fields of a Plan."""
-    model, chosen = abstract_model(config), set()
+def trace_model(config: Model, length: int, on_call: Callable[[Call], Any]) -> tuple[int, int]:
+    """Runs the model on shapes alone, which raises whatever it would, and shows `on_call` each attention call.
+
+    Gives the number of parameters, and the FLOPs of one row's forward pass outside attention.
+    """
+    model = abstract_model(dataclasses.replace(config, backend="xla"))  # that one needs no check on the device
     structure, weights = nnx.split(model)
     ids = np.ones((1, length), np.int32)
     batch = Batch(ids, ids, ids, ids > 0, *((ids, ids) if config.shape == "encoder_decoder" else ()))
 
     def read(weights: Any, batch: Batch) -> jax.Array:
         model = nnx.merge(structure, weights)
-        output, *_ = read_batch(model, batch, probe=lambda call, _: chosen.add(backends.choose(config.backend, call)))
+        output, *_ = read_batch(model, batch, probe=lambda call, _: on_call(call))
         return logits(output.hidden, model.vocabulary.output_table)
 
     products = product_flops(jax.make_jaxpr(read)(weights, batch).jaxpr)
-    return count_parameters(model), sorted(map(str, chosen)), products
+    return count_parameters(model), products
 
 
 def _brief(described: Any) -> str:

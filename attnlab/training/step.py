@@ -60,12 +60,17 @@ class Stepper:
             loss, jnp.asarray(self.schedule(index)), *norms, heads, pairs
         )
 
+    def step_without_entropy(self, *arguments: Any) -> tuple[State, Metrics]:
+        """As nothing reads the entropy, the compiler drops whatever only that needed."""
+        state, metrics = self.step(*arguments)
+        return state, metrics._replace(heads={})
+
     def gradients(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Any, dict[str, HeadSums], Array]:
         """Of the mean loss over the whole batch's targets, however they fall among the passes."""
 
         def summed_loss(weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, tuple]:
             model = nnx.merge(self.structure, joined(state.frozen, weights))
-            output, targets, scored = read_batch(model, batch, key)
+            output, targets, scored = read_batch(model, batch, key, per_query_entropy=False)
             loss = total_loss(output.hidden, model.vocabulary.output_table, targets, scored.astype(jnp.float32))
             pairs = visible_pairs(output.stats)
             return loss, (scored.sum(), sum_heads(self.config, output.stats, scored), pairs)

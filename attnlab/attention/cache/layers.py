@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.backends import Backend
+from attnlab.attention.backends import BackendName
 from attnlab.attention.cache import reading
 from attnlab.attention.cache.reading import Stretch
 from attnlab.attention.cache.rows import Rows
@@ -58,7 +58,7 @@ class LayerCache:
         k: Float[Array, "batch new kv_heads dim"],
         v: Float[Array, "batch new kv_heads dim"],
         pattern: Pattern,
-        backend: Backend,
+        backend: BackendName,
         **options: Any,
     ) -> tuple[Array, Stats]:
         """Takes in the new keys and values. The queries are the last positions."""
@@ -70,7 +70,7 @@ class LayerCache:
         nothing = jnp.zeros((batch, 1, *k.shape[2:]), q.dtype)
         keep = pattern.k if isinstance(pattern, TopK) else None
         call = prepare(q, nothing, nothing, Full(), query_offset=first, **options)
-        call = dataclasses.replace(call, queries=queries, parts=parts, keep=keep)
+        call = dataclasses.replace(call, queries=queries, parts=parts, keep=keep, mask=None)
         out, lse, bits = self._extend(call, Rows.of(k, v, self.rows.k_scale is not None), first, backend)
         # Traced code cannot raise, and a full cache must not pass for a right one.
         return jnp.where(self.length <= self.capacity, out, jnp.nan), Stats(bits, lse, call.visible())
@@ -78,7 +78,7 @@ class LayerCache:
     def write(self, new: Rows, first: Int[Array, ""]) -> None:
         self.rows = self.rows.put(new, first)
 
-    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: Backend) -> Result:
+    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
         if new.size:
             self.write(new, first)
         return reading.attend(call, [self._stretch(call, part) for part in call.parts], backend)
@@ -101,7 +101,7 @@ class RingCache(LayerCache):
 
     sinks: Rows | None = None
 
-    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: Backend) -> Result:
+    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
         window, *others = call.parts
         stretches = [Stretch(window, *self._turn(new, first, in_order=call.q.shape[1] > 1))]
         for part in others:
@@ -139,7 +139,7 @@ class HostCache(LayerCache):
     def write(self, new: Rows, first: Int[Array, ""]) -> None:
         super().write(jax.device_put(new, jax.memory.Space.Host), first)
 
-    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: Backend) -> Result:
+    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
         if call.keep is not None or any(self.block % part.step or part.memory for part in call.parts):
             raise InputError("A host cache is read a block at a time, which this pattern does not allow.")
         if new.size:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from attnlab.attention import backends
+from attnlab.attention import selection
 from attnlab.attention.attend import evaluate
-from attnlab.attention.backends import Backend
+from attnlab.attention.backends import BackendName
 from attnlab.attention.cache.rows import Rows
 from attnlab.attention.call import Call
 from attnlab.attention.parts import Memory, Part
@@ -38,12 +38,12 @@ class Stretch(NamedTuple):
         return jnp.broadcast_to(positions, (len(self.rows.k), self.rows.size))
 
 
-def attend(call: Call, stretches: Sequence[Stretch], backend: Backend) -> Result:
+def attend(call: Call, stretches: Sequence[Stretch], backend: BackendName) -> Result:
     """`call` gives the queries and the scoring. Its own keys and parts are not read."""
     if call.q.shape[1] == 1:
         return softmax.merge([_attend_one(call, stretch) for stretch in stretches])
     call = dataclasses.replace(call, parts=tuple(_as_memory(stretch, call) for stretch in stretches))
-    out, stats = evaluate(call, backends.choose(backend, call), True)
+    out, stats = evaluate(call, selection.choose(backend, call), True)
     return Result(out, stats.lse, stats.entropy)
 
 

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention.merged import Kernel
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Gradients, Problem, Result, Upstream
+from attnlab.kernels.problem import Gradients, Kernel, Problem, Result, Upstream
 
 
 class Held(NamedTuple):

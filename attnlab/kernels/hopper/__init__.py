@@ -16,12 +16,3 @@ class Hopper:
 
     def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
         return backward_pass.backward(problem, upstream, self.tuning)
-
-
-# The benchmark compares these. One takes the default's place only once it has been timed and checked on a GPU.
-CANDIDATES = {
-    "default": Hopper(Tuning()),
-    "lean": Hopper(Tuning(lean=True)),
-    "three-stages": Hopper(Tuning(forward_stages=3, lean=True)),
-    "short-blocks": Hopper(Tuning(key_block=64, forward_stages=4, lean=True)),
-}

@@ -17,6 +17,7 @@ from attnlab.kernels.triton import programs
 from attnlab.kernels.triton.translation import translate
 
 _VECTOR, _MATRIX = jax.ShapeDtypeStruct((2,), jnp.float32), jax.ShapeDtypeStruct((2, 2), jnp.float32)
+_BLACKWELL_PTX = {100: 87, 103: 88, 120: 87, 121: 88}  # by compute capability
 
 
 class Tiles(NamedTuple):
@@ -37,7 +38,7 @@ class Tiles(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Triton:
-    compute_capability: int | None = None  # such as 80, to compile without a GPU
+    compute_capability: int  # such as 80
 
     def forward(self, problem: Problem, entropy: bool) -> Result:
         def step(peak: Array, total: Array, moment: Array, scores: Array) -> list[Array]:
@@ -58,11 +59,13 @@ class Triton:
 
     def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
         tile, block, _ = tiles = Tiles.choose(problem, forward=False)
-        padded, upstream = problem.padded(tile, tile, _width(problem)), upstream.padded(tile, _width(problem))
+        padded = problem.padded(tile, tile, _width(problem))
+        upstream = upstream.padded(tile, _width(problem))
+        extra = upstream.d_out, upstream.lse, upstream.delta
         by_query = key_blocks(padded.start, padded.end, tile, block)
         by_key = query_blocks(padded.start, padded.end, padded.k.shape[1], tile, block)
-        [dq] = self._launch(programs.backward_queries, padded, tiles, by_query, upstream, [padded.q], {})
-        dk, dv = self._launch(programs.backward_keys, padded, tiles, by_key, upstream, [padded.k, padded.v], {})
+        [dq] = self._launch(programs.backward_queries, padded, tiles, by_query, extra, [padded.q], {})
+        dk, dv = self._launch(programs.backward_keys, padded, tiles, by_key, extra, [padded.k, padded.v], {})
         return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
 
     def _launch(
@@ -83,7 +86,7 @@ class Triton:
             grid=(length // tiles.tile, heads, batch),
             num_warps=tiles.warps,
             num_stages=2,
-            backend_options={"enable_fp_fusion": True},
+            backend_options={"enable_fp_fusion": True, "ptx_version": ptx_version(self.compute_capability)},
             compute_capability=self.compute_capability,
             SIZES=(queries, keys, query_heads, kv_heads, problem.start.shape[1], dim),
             SCORING=(scoring.scale, scoring.heads),
@@ -92,6 +95,15 @@ class Triton:
             BLOCK=tiles.block,
             **functions,
         )
+
+
+def ptx_version(compute_capability: int) -> int | None:
+    """The oldest PTX that Triton can write for that GPU. None leaves the choice to Triton.
+
+    Triton would write the newest that its own `ptxas` reads. But JAX assembles it with the first `ptxas` on the PATH,
+    which may be older.
+    """
+    return 80 if compute_capability <= 90 else _BLACKWELL_PTX.get(compute_capability)
 
 
 def translate_score_mod(score_mod: ScoreMod) -> Any:

@@ -1,13 +1,11 @@
 """A model that transformers wrote, from a folder or the Hub. Only JSON and safetensors are read."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -31,10 +29,9 @@ class Pretrained(StoredModel):
         self._folder = download(name, [CONFIG], revision) if on_hub else Path(name)
         self._settings = _read_json(self._folder / CONFIG)
         try:
-            config = read_config(self._settings)
+            self._config = read_config(self._settings)
         except InputError as error:
             raise InputError(f"The {CONFIG} of {name}: {error}") from error
-        self._config = dataclasses.replace(config, dtype="float32" if jax.default_backend() == "cpu" else "bfloat16")
 
     def model_config(self) -> Model:
         return self._config

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_ROUND_SECONDS, _ROUNDS, _ENOUGH_SECONDS = 0.1, 7, 3.0
+_ROUNDS = 7
 
 
-def median_seconds(work: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+def median_seconds(work: Callable[[], Any], wait: Callable[[Any], Any], enough_seconds: float = 3.0) -> float:
     """Of one call, after a warm-up. The calls of a round are queued back to back; slow work gets fewer rounds."""
 
     def timed(calls: int) -> float:
@@ -18,8 +18,8 @@ def median_seconds(work: Callable[[], Any], wait: Callable[[Any], Any]) -> float
         wait(result)
         return (time.perf_counter() - start) / calls
 
-    if (warm_up := timed(1)) < _ENOUGH_SECONDS:
+    if (warm_up := timed(1)) < enough_seconds:
         warm_up = timed(1)
-    calls = min(max(round(_ROUND_SECONDS / warm_up), 1), 50)
-    rounds = min(max(round(_ENOUGH_SECONDS / (calls * warm_up)), 1), _ROUNDS)
+    calls = min(max(round(enough_seconds / 30 / warm_up), 1), 50)
+    rounds = min(max(round(enough_seconds / (calls * warm_up)), 1), _ROUNDS)
     return statistics.median(timed(calls) for _ in range(rounds))

@@ -1,0 +1,16 @@
+"""The textbook steps on the full matrix. `auto` never chooses it."""
+
+import dataclasses
+
+from attnlab.attention import reference
+from attnlab.attention.backends.base import Backend
+from attnlab.attention.call import Call
+from attnlab.kernels.problem import Result
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference(Backend):
+    name = "reference"
+
+    def attend(self, call: Call, entropy: bool) -> Result:
+        return reference.attend(call)

@@ -1,0 +1,121 @@
+"""Runs checks, in child processes or in this one, and stores their verdicts."""
+
+import concurrent.futures
+import functools
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+
+from attnlab.attention import backends
+from attnlab.attention.devices import Device
+from attnlab.attention.doctor import verdicts, worker
+from attnlab.attention.doctor.kinds import CallKind
+from attnlab.attention.doctor.verdicts import Check, Verdict
+from attnlab.errors import InputError, is_out_of_memory
+from attnlab.threads import in_own_thread
+from attnlab.workers import Ending, Limits, run_worker
+
+LIMITS = Limits(compile_seconds=40, run_seconds=15)
+_MAX_WORKERS = 12  # each holds a context on the GPU, of about half a gigabyte
+_WORKER = (sys.executable, "-m", worker.__name__)
+
+
+def checks_for(kind: CallKind, device: Device) -> list[Check]:
+    """One for each backend and tuning that serves the kind's example."""
+    return [Check(backend, kind, device) for backend in _serving(kind, device, tuple(backends.BACKENDS))]
+
+
+@functools.cache
+def _serving(kind: CallKind, device: Device, table: tuple[backends.Backend, ...]) -> list[backends.Backend]:
+    call = kind.abstract_call(device)
+    here = [backend for backend in table if backend.runs_on(device)]
+    return in_own_thread(lambda: [backend for backend in here if not backend.unsupported_reason(call, device)])
+
+
+def in_children(checks: Sequence[Check], seconds: float = math.inf) -> Iterator[tuple[Check, Verdict | None]]:
+    """Each check, with its verdict. There is none if its child could not use the device.
+
+    A check that the `seconds` cut short is "unfinished". Experimental tunings come last, so they are the first to be.
+    """
+    deadline = time.monotonic() + seconds
+    admits_one_process = any(check.device.platform == "tpu" for check in checks)
+    workers = 1 if admits_one_process else min(os.cpu_count() or 1, _MAX_WORKERS)
+    ordered = sorted(checks, key=lambda check: check.backend.is_experimental)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def examine(check: Check) -> Verdict | None:
+            lock = Path(scratch, "device.lock")
+            ending = run_worker(_WORKER, check, LIMITS, lock, deadline, _environment(check.device))
+            if verdict := _verdict_of(ending):
+                (verdicts.note if ending.how == "cut short" else verdicts.remember)(check, verdict)
+            return verdict
+
+        pool = concurrent.futures.ThreadPoolExecutor(workers)
+        try:
+            yield from zip(ordered, pool.map(examine, ordered), strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def in_this_process(check: Check) -> None:
+    """A hang or a crash in here cannot be undone, so the check counts as unfinished until it has a verdict."""
+    verdicts.remember(check, Verdict("unfinished", "its last check did not finish"))
+
+    def examine() -> Verdict:
+        local = jax.local_devices(backend=check.device.platform)
+        with jax.default_device(next(each for each in local if (each.local_hardware_id or 0) == check.device.ordinal)):
+            return worker.prepare(check)()
+
+    seconds = LIMITS.compile_seconds + LIMITS.run_seconds
+    try:
+        verdict = in_own_thread(examine, seconds)
+    except TimeoutError:
+        verdict = Verdict("hung", f"it passed its limit of {seconds:g} s")
+    except Exception as error:  # compilers and drivers raise many kinds
+        cause = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
+        if is_out_of_memory(error):  # that is no fault of the backend's, so a later process tries again
+            verdicts.forget(check)
+            return verdicts.note(check, Verdict("unfinished", cause))
+        verdict = Verdict("failed", cause)
+    verdicts.remember(check, verdict)
+
+
+def find_device() -> Device:
+    """Asked of a child process, so that this one leaves the device free for the checks."""
+    with tempfile.TemporaryDirectory() as scratch:
+        limits = Limits(LIMITS.compile_seconds, run_seconds=120)  # a TPU is slow to start
+        ending = run_worker(_WORKER, None, limits, Path(scratch, "device.lock"), environment=_environment(None))
+    if ending.how != "finished":
+        raise InputError(f"JAX cannot start on this machine's device: {ending.cause}")
+    return Device(**ending.result)
+
+
+def _verdict_of(ending: Ending) -> Verdict | None:
+    if ending.how == "finished":
+        return ending.result and Verdict(**ending.result)
+    if ending.how == "cut short":
+        return Verdict("unfinished", "no time was left to check it")
+    if is_out_of_memory(RuntimeError(ending.stderr)):  # the parent holds most of the memory
+        return None
+    return Verdict(ending.how, ending.cause)
+
+
+def _environment(device: Device | None) -> dict[str, str]:
+    """A child takes one device and only the memory that it needs, and joins no other host."""
+    environment = {
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_VISIBLE_CHIPS": "0",
+    }
+    if device is not None and device.platform == "gpu":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.ordinal or 0] if visible else str(device.ordinal)
+    return environment

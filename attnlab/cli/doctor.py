@@ -1,0 +1,46 @@
+"""attnlab doctor"""
+
+import argparse
+import logging
+import math
+
+import jax
+
+from attnlab.attention.devices import Device
+from attnlab.attention.doctor import examining, kinds
+from attnlab.attention.doctor.kinds import CallKind
+from attnlab.cli.config import Config, read_configs
+from attnlab.cli.flags import flag_statements
+from attnlab.data.loading import with_vocabulary
+from attnlab.data.tokenizers import load_tokenizer
+from attnlab.progress import track
+from attnlab.reports import doctor as report
+from attnlab.reports.tables import to_json
+from attnlab.training.plan import trace_model
+
+logger = logging.getLogger(__name__)
+
+
+def run(options: argparse.Namespace) -> int:
+    jax.config.update("jax_platforms", "cpu")  # the device is left to the child processes
+    device = examining.find_device()
+    has_config = options.config or options.set or options.start_from
+    wanted = _kinds_of_config(options, device) if has_config else kinds.usual_on(device)
+    checks = [check for kind in wanted for check in examining.checks_for(kind, device)]
+    logger.info("Running %d checks on %s.", len(checks), device.name)
+    found = dict(track(examining.in_children(checks, options.seconds or math.inf), "Checking", len(checks)))
+    results = report.results(device, {check: found[check] for check in checks})
+    print(to_json(results) if options.json else report.as_text(results))
+    return int(any(row["outcome"] not in ("passed", "unfinished") for row in results["checks"]))
+
+
+def _kinds_of_config(options: argparse.Namespace, device: Device) -> list[CallKind]:
+    config = Config([*read_configs(options.config or ()), *flag_statements(options)])
+    experiment = config.experiment()
+    config.require_flags_read()
+    model = with_vocabulary(experiment.model, load_tokenizer(experiment.data.tokenizer))
+    with jax.sharding.use_abstract_mesh(device.as_target()):
+        model = model.with_dtype()
+    found: list[CallKind] = []
+    trace_model(model, experiment.objective.seq_len, lambda call: found.append(CallKind.of(call)))
+    return list(dict.fromkeys(found))
