@@ -1,7 +1,5 @@
-import collections
-import itertools
+import gc
 import os
-import re
 import shutil
 import tempfile
 
@@ -13,7 +11,15 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("PJRT_NPROC", "16")  # with fewer threads than warpgroups, the kernel interpreter hangs
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling is most of the tests' time
+# Compiling is most of the tests' time. These flags cut it, the second by two thirds: it selects XLA's older emitters,
+# which write LLVM IR without a pass through MLIR. Set XLA_FLAGS to the empty string to test with XLA's defaults.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+gc.set_threshold(100_000, 20, 100)  # tracing allocates many objects, and Python's default scans them far too often
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
@@ -52,15 +58,10 @@ def copy(finished, tmp_path):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run every case of the tests that are marked as sampled")
+    parser.addoption("--thorough", action="store_true", help="also run the cases that are marked as thorough")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a large grid, CI has time for every nth case. With n prime to its sides, those cross every row and column."""
-    counts, left_out = collections.defaultdict(itertools.count), []
-    for item in () if config.getoption("--thorough") else items:
-        mark = item.get_closest_marker("sampled")
-        if mark and re.search(mark.kwargs.get("among", ""), item.name) and next(counts[item.function]) % mark.args[0]:
-            left_out.append(item)
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
