@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import SCORE_MODS, XLA, random_packing
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,27 +20,30 @@ from attnlab.kernels import xla
 from attnlab.sharding.mesh import make_mesh
 
 
+def thorough(*case):
+    return pytest.param(*case, marks=pytest.mark.thorough)
+
+
 @pytest.mark.parametrize(
     ("pattern", "queries", "keys"),
     [
         (Causal(), 64, 64),  # a ring
-        (Prefix(21), 60, 60),  # whose rows cannot be dealt out
+        (Prefix(21), 60, 60),  # whose rows cannot be striped
         (Full(), 16, 64),
         (Causal(), 32, 62),  # keys that do not split
-        (Causal(), 62, 62),  # nothing does
-        (Window(5, sinks=3), 64, 64),
+        thorough(Causal(), 62, 62),  # nothing does
+        (Window(5, sinks=3), 64, 64),  # a halo, and sinks from another device
         (Window(20, sinks=18), 64, 64),  # a halo from two devices, and sinks that need a ring
-        (Window(22, causal=False), 64, 64),
-        (Window(5, sinks=3), 32, 64),
+        (Window(22, causal=False), 64, 64),  # a halo from both sides
+        thorough(Window(5, sinks=3), 32, 64),
         (Strided(4), 64, 64),
         (Strided(3, causal=False), 64, 64),  # a stride that does not divide a device's stretch
-        (Strided(4), 12, 64),
+        thorough(Strided(4), 12, 64),
         (Dilated(4, 2), 64, 64),
         (TopK(5), 64, 64),
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
 def test_every_way_of_fetching_keys_gives_the_plain_masks_result(pattern, queries, keys):
     ids = np.stack(
         [np.repeat([1, 2, 3, 0], [15, 24, keys - 41, 2]), random_packing(np.random.default_rng(keys), 1, keys)[0]]
@@ -96,7 +101,40 @@ def test_causal_work_is_even_at_every_step_of_the_ring():
     assert len(pairs) == 16 and sum(pairs) == 512 * 513 // 2 and max(pairs) < 1.02 * min(pairs)
 
 
-@pytest.mark.parametrize("length", [1024, 8192])
+def transfers(jaxpr, repeats=1):
+    """For each array that the ring sends: its type, how often, and whether a kernel can run meanwhile."""
+    ancestors = {}
+    makers = {}
+    for equation in jaxpr.eqns:
+        parents = {makers[id(atom)] for atom in equation.invars if id(atom) in makers}
+        ancestors[equation] = parents.union(*(ancestors[parent] for parent in parents))
+        makers |= {id(variable): equation for variable in equation.outvars}
+    kernels = [equation for equation in jaxpr.eqns if equation.params.get("name") in ("attend", "gradients")]
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "ppermute":
+            overlaps = any(each not in ancestors[equation] and equation not in ancestors[each] for each in kernels)
+            yield from ((str(atom.aval.dtype), repeats, overlaps) for atom in equation.invars)
+        for inner in jaxprs_in_params(equation.params):
+            yield from transfers(inner, repeats * equation.params.get("length", 1))
+
+
+@pytest.mark.parametrize("devices", [2, 3, 8])
+def test_a_ring_wastes_no_transfer_and_each_can_overlap_a_kernel(devices):
+    kernel = mock.Mock(wraps=xla, spec=["forward", "backward"])
+
+    def loss(*qkv):
+        return attnlab.attend(*qkv, Causal(), backend=kernel).sum()
+
+    x = jax.ShapeDtypeStruct((1, 576, 2, 8), jnp.bfloat16)
+    with jax.set_mesh(make_mesh({"data": 1, "context": devices})):
+        sent = list(transfers(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(x, x, x).jaxpr))
+    assert all(overlaps for *_, overlaps in sent)
+    assert sum(count for dtype, count, _ in sent if dtype == "bfloat16") == 4 * (devices - 1)  # k and v, both passes
+    assert sum(count for dtype, count, _ in sent if dtype == "float32") == 2 * (devices - 1)  # dk and dv
+    assert kernel.backward.call_count == 1 and kernel.forward.call_count <= 2  # custom_vjp traces its forward twice
+
+
+@pytest.mark.parametrize("length", [pytest.param(1024, marks=pytest.mark.thorough), 8192])
 @pytest.mark.parametrize(("pattern", "rows"), [(Window(17), 16), (Window(17, sinks=2), 16 + 8 * 2)], ids=str)
 def test_a_window_moves_only_its_halo(pattern, rows, length):
     """Keys and values go one way and their gradients the other. Each device offers the others their sinks."""

@@ -1,7 +1,10 @@
-"""A kernel whose keys lie on several devices. They go round a ring, and each device merges what it finds.
+"""Ring attention: keys and values go round a ring of devices, and each device merges what it finds.
 
-Rows are first dealt out like cards, row i to device i % n. Every device then has queries and keys from all over the
-sequence, so that causal work is even at every step, whatever the documents.
+The rows are first striped, row i to device i % n. Every device then has queries and keys from all over the sequence,
+so that causal work is even at every step, whatever the documents.
+
+A ring of n devices runs n kernels and n - 1 transfers. No transfer depends on the kernel of its own step, so XLA can
+overlap the two. The steps that send less lie outside the loop, since a transfer under `lax.cond` overlaps nothing.
 """
 
 import dataclasses
@@ -17,7 +20,7 @@ from attnlab.kernels import softmax
 from attnlab.kernels.problem import Gradients, Problem, Result, Upstream
 
 
-class Held(NamedTuple):
+class KVShard(NamedTuple):
     k: Float[Array, "batch keys kv_heads dim"]
     v: Float[Array, "batch keys kv_heads dim"]
     key_positions: Int[Array, "batch groups keys"]
@@ -31,62 +34,92 @@ class Ring:
     axis: Any
 
     def forward(self, problem: Problem, entropy: bool) -> Result:
-        deal = _Deal(self.axis, problem)
+        layout = _StripedLayout(self.axis, problem)
 
-        def visit(carry: tuple[Held, Result], step: Array) -> tuple[tuple[Held, Result], None]:
-            held, so_far = carry
-            result = softmax.merge([so_far, self.kernel.forward(deal.problem(held, step), entropy)])
-            return (self._pass_on(held), result), None
+        @jax.jit  # so that the kernel is traced and lowered once
+        def attend(local: Problem) -> Result:
+            return self.kernel.forward(local, entropy)
 
-        (_, result), _ = lax.scan(visit, (deal.held, softmax.nothing_seen(problem.q.shape)), jnp.arange(deal.size))
-        out = deal.undo(result.out.astype(problem.q.dtype), 1)
-        return Result(out, deal.undo(result.lse, 2), deal.undo(result.entropy, 2))
+        def visit(step: Array, carry: tuple[KVShard, Result]) -> tuple[KVShard, Result]:
+            shard, so_far = carry
+            return _pass_on(shard, self.axis), softmax.merge([so_far, attend(layout.problem(shard, step))])
+
+        last = layout.size - 1
+        shard, so_far = lax.fori_loop(0, last, visit, (layout.shard, softmax.nothing_seen(problem.q.shape)))
+        result = softmax.merge([so_far, attend(layout.problem(shard, last))])
+        out = layout.unstripe(result.out.astype(problem.q.dtype), 1)
+        return Result(out, layout.unstripe(result.lse, 2), layout.unstripe(result.entropy, 2))
 
     def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
-        deal, bias = _Deal(self.axis, problem), problem.scoring.bias
-        upstream = Upstream(deal(upstream.d_out, 1), deal(upstream.lse, 2), deal(upstream.delta, 2))
+        """The sums of dk and dv follow their keys one step behind, so they travel while the next kernel runs."""
+        layout = _StripedLayout(self.axis, problem)
+        upstream = Upstream(
+            layout.stripe(upstream.d_out, 1), layout.stripe(upstream.lse, 2), layout.stripe(upstream.delta, 2)
+        )
 
-        def visit(carry: tuple[Held, Gradients], step: Array) -> tuple[tuple[Held, Gradients], None]:
-            held, sums = carry
-            sums = jax.tree.map(jnp.add, sums, self.kernel.backward(deal.problem(held, step), upstream))
-            dk, dv = self._pass_on((sums.k, sums.v))  # they follow their keys, and are home after a whole turn
-            return (self._pass_on(held), sums._replace(k=dk, v=dv)), None
+        @jax.jit  # so that the kernel is traced and lowered once
+        def gradients(local: Problem, upstream: Upstream) -> Gradients:
+            return jax.tree.map(lambda x: x.astype(jnp.float32), self.kernel.backward(local, upstream))
 
-        inputs = Gradients(problem.q, problem.k, problem.v, None if bias is None else bias.values)
-        zeros = jax.tree.map(lambda x: upstream.zeros(x.shape), inputs)
-        (_, sums), _ = lax.scan(visit, (deal.held, zeros), jnp.arange(deal.size))
-        dq, dk, dv = (deal.undo(x.astype(problem.q.dtype), 1) for x in (sums.q, sums.k, sums.v))
+        def add_step(sums: Gradients, shard: KVShard, step: Array | int) -> Gradients:
+            dk, dv = _pass_on((sums.k, sums.v), self.axis)
+            return jax.tree.map(jnp.add, sums._replace(k=dk, v=dv), gradients(layout.problem(shard, step), upstream))
+
+        def visit(step: Array, carry: tuple[KVShard, Gradients]) -> tuple[KVShard, Gradients]:
+            shard, sums = carry
+            return _pass_on(shard, self.axis), add_step(sums, shard, step)
+
+        last = layout.size - 1
+        sums = gradients(layout.problem(layout.shard, 0), upstream)
+        shard = _pass_on(layout.shard, self.axis)
+        if last > 1:
+            shard, sums = lax.fori_loop(1, last, visit, (shard, sums))
+        if last > 0:
+            sums = add_step(sums, shard, last)
+        dq = layout.unstripe(sums.q.astype(problem.q.dtype), 1)
+        dk, dv = (layout.return_to_owners(x.astype(problem.q.dtype)) for x in (sums.k, sums.v))
         return Gradients(dq, dk, dv, sums.bias)
 
-    def _pass_on[T](self, tree: T) -> T:
-        size = lax.axis_size(self.axis)
-        return lax.ppermute(tree, self.axis, [(index, (index + 1) % size) for index in range(size)])
+
+def _pass_on[T](tree: T, axis: Any) -> T:
+    size = lax.axis_size(axis)
+    return lax.ppermute(tree, axis, [(index, (index + 1) % size) for index in range(size)])
 
 
-class _Deal:
-    """Rows that do not divide among the devices stay where they are, which is right but uneven."""
+class _StripedLayout:
+    """If the rows do not divide among the devices, they stay where they are. That is right, but the work is uneven."""
 
     def __init__(self, axis: Any, problem: Problem) -> None:
-        self.axis, self.size, self.keys = axis, lax.axis_size(axis), problem.k.shape[1]
-        self.dealt = problem.q.shape[1] % self.size == 0 and self.keys % self.size == 0
-        per_query = {name: self(getattr(problem, name), 2) for name in ("start", "end", "query_positions")}
-        self.queries = dataclasses.replace(problem, q=self(problem.q, 1), **per_query)  # type: ignore[arg-type]
-        self.held = Held(self(problem.k, 1), self(problem.v, 1), self(problem.key_positions, 2))
+        self.axis = axis
+        self.size = lax.axis_size(axis)
+        self.keys = problem.k.shape[1]
+        self.striped = problem.q.shape[1] % self.size == 0 and self.keys % self.size == 0
+        per_query = {name: self.stripe(getattr(problem, name), 2) for name in ("start", "end", "query_positions")}
+        self.queries = dataclasses.replace(problem, q=self.stripe(problem.q, 1), **per_query)  # type: ignore[arg-type]
+        self.shard = KVShard(
+            self.stripe(problem.k, 1), self.stripe(problem.v, 1), self.stripe(problem.key_positions, 2)
+        )
 
-    def __call__(self, x: Array, rows: int) -> Array:
-        if not self.dealt:
+    def stripe(self, x: Array, row_axis: int) -> Array:
+        if not self.striped:
             return x
-        hands = x.reshape(*x.shape[:rows], -1, self.size, *x.shape[rows + 1 :])
-        return lax.all_to_all(hands, self.axis, rows + 1, rows, tiled=True).reshape(x.shape)
+        stripes = x.reshape(*x.shape[:row_axis], -1, self.size, *x.shape[row_axis + 1 :])
+        return lax.all_to_all(stripes, self.axis, row_axis + 1, row_axis, tiled=True).reshape(x.shape)
 
-    def undo(self, x: Array, rows: int) -> Array:
-        if not self.dealt:
+    def unstripe(self, x: Array, row_axis: int, shift: int = 0) -> Array:
+        """Undoes `stripe`, where device i holds the stripe i + `shift`."""
+        if not self.striped:
             return x
-        return lax.all_to_all(jnp.expand_dims(x, rows + 1), self.axis, rows, rows + 1, tiled=True).reshape(x.shape)
+        stripes = lax.all_to_all(jnp.expand_dims(x, row_axis + 1), self.axis, row_axis, row_axis + 1, tiled=True)
+        return (jnp.roll(stripes, shift, row_axis + 1) if shift else stripes).reshape(x.shape)
 
-    def problem(self, held: Held, step: Array) -> Problem:
+    def return_to_owners(self, x: Float[Array, "batch keys kv_heads dim"]) -> Float[Array, "batch keys kv_heads dim"]:
+        """After the last step, each device has the next one's keys. Unstriping can take them straight from there."""
+        return self.unstripe(x, 1, shift=1) if self.striped else _pass_on(x, self.axis)
+
+    def problem(self, shard: KVShard, step: Array | int) -> Problem:
         """With spans that count the keys which are here at that step."""
         owner = (lax.axis_index(self.axis) - step) % self.size
-        first, gap = (owner, self.size) if self.dealt else (owner * self.keys, 1)
+        first, gap = (owner, self.size) if self.striped else (owner * self.keys, 1)
         start, end = (jnp.clip(-((first - x) // gap), 0, self.keys) for x in (self.queries.start, self.queries.end))
-        return dataclasses.replace(self.queries, start=start, end=end, **held._asdict())
+        return dataclasses.replace(self.queries, start=start, end=end, **shard._asdict())
