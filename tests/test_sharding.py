@@ -1,23 +1,29 @@
 """Training and evaluation on meshes of simulated devices."""
 
+import dataclasses
 import functools
 import itertools
 import json
+import re
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from runs import evaluate, losses, make_project, metrics, sets, train
 from small_models import randomised, small
 
 import attnlab
 from attnlab import Alibi, InputError, Learned, Linformer, Perceiver, Strided, TopK, Window
+from attnlab.cli.config import Config, read_configs
 from attnlab.cli.main import main
 from attnlab.data.batches import Batch
 from attnlab.evaluation.heads import head_means
+from attnlab.evaluation.losses import token_losses, total_loss
 from attnlab.models.weights import weights_of
 from attnlab.sharding import chunks
-from attnlab.sharding.mesh import AXES, Work, fitted, make_mesh
+from attnlab.sharding.mesh import AXES, Work, _arranged, as_setting, fitted, make_mesh
 from attnlab.sharding.placement import place_batch, place_weights
 from attnlab.training import compiling
 from attnlab.training.compiling import CompiledStep
@@ -26,8 +32,8 @@ from attnlab.training.step import State, Stepper
 
 MESHES = [{axis: 8} for axis in AXES] + [{a: 2, b: 4} for a, b in itertools.combinations(AXES, 2)]
 MODELS = {
-    "dense": {"dropout": 0.2, "mlp_chunk": 24},
-    "window": {"attention": Window(5, sinks=2), "positions": Alibi(), "remat": "full"},
+    "dense": {"dropout": 0.2, "mlp_chunk": 24, "bias": True},
+    "window": {"attention": Window(5, sinks=2), "positions": Alibi(), "remat": "full", "mlp_chunk": 24},
     "strided": {"attention": Strided(4), "positions": attnlab.Sinusoidal(), "remat": True},
     "dilated": {"attention": attnlab.Dilated(3, 2), "positions": Learned(), "bias": True},
     "prefix": {"attention": attnlab.Prefix(5), "tie_embeddings": False},
@@ -60,9 +66,31 @@ def one_step(name, sizes):
 on_one_device = functools.cache(lambda name: one_step(name, {}))
 
 
-@pytest.mark.sampled(9)
-@pytest.mark.parametrize("mesh", MESHES, ids=str)
-@pytest.mark.parametrize("name", MODELS)
+# Every model, and every mesh of two axes. Each way of fetching keys meets `context`.
+CHOSEN = {
+    "dense": {"context": 2, "tensor": 4},
+    "window": {"fsdp": 2, "context": 4},
+    "strided": {"data": 2, "context": 4},
+    "dilated": {"fsdp": 2, "tensor": 4},
+    "prefix": {"data": 2, "fsdp": 4},
+    "topk": {"context": 2, "tensor": 4},
+    "linformer": {"context": 8},
+    "perceiver-ar": {"data": 2, "context": 4},
+    "encoder": {"data": 2, "tensor": 4},
+    "encoder-linformer": {"fsdp": 2, "context": 4},
+    "perceiver-io": {"fsdp": 8},
+    "encoder-decoder": {"context": 2, "tensor": 4},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        pytest.param(name, mesh, marks=() if CHOSEN[name] == mesh else pytest.mark.thorough)
+        for name, mesh in itertools.product(MODELS, MESHES)
+    ],
+    ids=str,
+)
 def test_a_mesh_gives_one_devices_loss_gradients_and_entropy(name, mesh, capfd):
     jax.tree.map(
         functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), one_step(name, mesh), on_one_device(name)
@@ -92,8 +120,8 @@ def test_a_run_trains_resumes_and_is_scored_on_any_mesh(tmp_path, capsys):
         ({"fsdp": 16}, Work(16, 64, 4), "16 devices, and there are 8", {"data": 1, "fsdp": 8}),
         ({"tensor": 8}, Work(8, 64, 4), "4 key/value heads", {"data": 2, "tensor": 4}),
         ({"context": 8}, Work(2, 100, 4), "100 tokens", {"data": 2, "context": 4}),
-        ({}, Work(6, 64, 4), "6 sequences", {"data": 6}),
-        ({"context": 2}, Work(1, 64, 4), "1 sequences", {"data": 1, "context": 8}),
+        ({"data": 8}, Work(6, 64, 4), "6 sequences", {"data": 6}),
+        ({"fsdp": 2, "context": 2}, Work(1, 64, 4), "1 sequences", {"data": 1, "context": 8}),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(sizes, work, cause, nearest):
@@ -102,13 +130,130 @@ def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(sizes, w
     assert str(refusal.value).endswith(f"MESH={nearest}.") and fitted(nearest, work, 8)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "work", "several_hosts", "chosen"),
+    [
+        ({}, Work(16, 32768, 4), False, {"data": 8}),
+        ({}, Work(1, 32768, 4), False, {"data": 1, "context": 8}),
+        ({}, Work(6, 32768, 4), False, {"data": 2, "context": 4}),
+        ({}, Work(1, 2048, 4), False, {"data": 1, "context": 2}),
+        ({}, Work(6, 256, 4), False, {"data": 6}),
+        ({}, Work(1, 32769, 4), False, {"data": 1, "context": 3}),
+        ({"tensor": 2}, Work(1, 32768, 4), False, {"data": 1, "context": 4, "tensor": 2}),
+        ({"context": 2}, Work(1, 32768, 4), False, {"data": 1, "context": 2}),
+        ({"data": 1}, Work(1, 32768, 4), False, {"data": 1}),
+        ({}, Work(6, 256, 4), True, {"data": 2, "context": 4}),
+    ],
+)
+def test_devices_that_the_batch_cannot_use_split_long_sequences_or_stay_idle(sizes, work, several_hosts, chosen):
+    assert as_setting(fitted(sizes, work, 8, use_all=several_hosts)) == chosen
+
+
+@pytest.mark.parametrize("config", ["gpu", "million", "7b"])
+def test_the_gpu_configs_use_a_whole_host_and_say_how(config, monkeypatch):
+    log = mock.Mock()
+    monkeypatch.setattr("attnlab.sharding.mesh.logger.info", log)
+    experiment = Config(read_configs([f"configs/{config}.gin"])).experiment()
+    assert make_mesh(experiment.training.mesh, experiment.work).shape["context"] == 8
+    message, *values = log.call_args.args
+    assert message % tuple(values) == "MESH={'data': 1, 'context': 8}, on 8 of 8 devices."
+
+
+@dataclasses.dataclass(frozen=True)
+class TpuChip:
+    id: int
+    device_kind: str
+    coords: tuple[int, int, int]
+    slice_index: int
+    core_on_chip = 0
+    process_index = 0
+    platform = "tpu"
+
+
+def tpu_pod(kind, topology, slices=1):
+    places = itertools.product(range(slices), np.ndindex(*topology))
+    return [TpuChip(index, kind, coords, slice_index) for index, (slice_index, coords) in enumerate(places)]
+
+
+@pytest.mark.parametrize(
+    ("chips", "shape"),
+    [
+        pytest.param(tpu_pod("TPU v4", (4, 4, 4)), [8, 1, 8, 1], id="v4"),
+        pytest.param(tpu_pod("TPU v5p", (2, 4, 4)), [2, 1, 8, 2], id="v5p"),
+        pytest.param(tpu_pod("TPU v6 lite", (4, 4, 1)), [2, 1, 8, 1], id="v6e"),
+        pytest.param(tpu_pod("TPU v6 lite", (2, 4, 1)), [3, 1, 2, 1], id="part of a host"),
+        pytest.param(tpu_pod("TPU v6 lite", (4, 4, 1), slices=4), [2, 4, 8, 1], id="four slices"),
+    ],
+)
+def test_a_mesh_may_cut_across_a_tpus_physical_axes(chips, shape):
+    arranged = _arranged(chips, shape)
+    assert list(arranged.shape) == shape and len(set(arranged.flat)) == arranged.size
+    assert all(len({chip.slice_index for chip in ring}) == 1 for ring in arranged.reshape(shape[0] * shape[1], -1))
+
+
 @pytest.mark.parametrize(("length", "count"), [(24, 1), (24, 4), (24, 6), (25, 7)])
 def test_chunks_join_to_what_was_cut(length, count):
     x = np.random.default_rng(0).integers(1, 99, (2, length, 3))
-    with jax.sharding.use_abstract_mesh(make_mesh({"context": 4}).abstract_mesh):
-        pieces = chunks.cut(x, count)
-        np.testing.assert_array_equal(chunks.join(pieces, length), x)
+    pieces = chunks.cut(x, count)
+    np.testing.assert_array_equal(chunks.join(pieces, length), x)
     assert len(pieces) == count and pieces.sum() == x.sum()
+
+
+def collectives(compiled):
+    """Each collective's kind, its result's shapes, and whether it lies in a loop."""
+    found = []
+    for computation in compiled.as_text().split("\n\n"):
+        for result, kind in re.findall(r"= (.*?) (all-[\w-]+|reduce-scatter|collective-permute)\(", computation):
+            shapes = [tuple(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[(.*?)\]", result)]
+            found += [(kind, shape, not computation.lstrip().startswith("ENTRY")) for shape in shapes]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch", "dtype"),
+    [
+        ({"data": 2, "fsdp": 2, "context": 2}, 4, "float32"),
+        ({"fsdp": 2, "context": 2, "tensor": 2}, 1, "bfloat16"),  # a batch that `fsdp` cannot split
+        ({"data": 2, "context": 2, "tensor": 2}, 2, "float32"),
+    ],
+    ids=str,
+)
+def test_chunked_layers_gather_and_scatter_each_weight_once(sizes, batch, dtype, monkeypatch):
+    monkeypatch.setattr("attnlab.evaluation.losses.CHUNK_LOGITS", 20 * 5)
+    model = randomised(small(layers=1, mlp_chunk=5, dtype=dtype))
+    structure, state = nnx.split(model.stack.blocks[0].mlp)
+    weights = {"mlp": nnx.to_pure_dict(state), "unembedding": model.vocabulary.output_table}
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((batch, 26, 16)).astype(jax.numpy.dtype(dtype))
+    targets = rng.integers(20, size=(batch, 26))
+
+    def loss(weights, x):
+        hidden = nnx.merge(structure, weights["mlp"])(x)
+        return total_loss(hidden, weights["unembedding"], targets, np.full(targets.shape, 1 / targets.size, np.float32))
+
+    step = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    expected = jax.device_get(step(weights, x))
+    mesh = make_mesh(sizes)
+    with jax.set_mesh(mesh):
+        weights = place_weights(mesh, weights)
+        compiled = step.lower(weights, x).compile()
+        actual = compiled(weights, x)
+    tolerance = 1e-5 if dtype == "float32" else 3e-2
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(np.float32(a), np.float32(b), atol=tolerance), actual, expected
+    )
+    # Under `tensor`, each chunk's activations are summed. They have the chunk's leading axes, and a weight does not.
+    found = collectives(compiled)
+    own_batch = max(batch // (mesh.shape["data"] * mesh.shape["fsdp"]), 1)
+    assert all("tensor" in sizes and shape[0] == own_batch for _, shape, in_loop in found if in_loop)
+    for wanted in ("all-gather", "reduce-scatter"):
+        assert sum(kind == wanted and len(shape) == 2 for kind, shape, _ in found) == len(jax.tree.leaves(weights))
+
+
+def test_the_loss_needs_no_jit_under_a_mesh():
+    hidden, table, targets = np.zeros((2, 4, 8), np.float32), np.ones((20, 8), np.float32), np.zeros((2, 4), int)
+    with jax.set_mesh(make_mesh({"context": 2, "tensor": 2})):
+        np.testing.assert_allclose(token_losses(hidden, table, targets)[0], np.full((2, 4), np.log(20)), rtol=1e-6)
 
 
 def compiled_step(mesh, length, **settings):

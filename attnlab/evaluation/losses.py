@@ -1,5 +1,6 @@
 """Cross-entropy over the vocabulary, a chunk of the sequence at a time, so that the full logits never exist."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +14,14 @@ from attnlab.models.context import Probe
 from attnlab.models.layers import logits
 from attnlab.models.transformer import Output, Transformer
 from attnlab.sharding import chunks
-from attnlab.sharding.placement import by_token
+from attnlab.sharding.own_tokens import on_own_tokens
 
 CHUNK_LOGITS = 2**26  # on each device
 
 type Hidden = Float[Array, "batch length width"]
 type Table = Float[Array, "vocabulary width"]
 type Targets = Int[Array, "batch length"]
+type PerToken = Float[Array, "batch length"]
 
 
 def read_batch(
@@ -35,45 +37,64 @@ def read_batch(
     return output, targets[:, -outputs:], scored[:, -outputs:]
 
 
-def token_losses(hidden: Hidden, table: Table, targets: Targets) -> tuple[Float[Array, "batch length"], Targets]:
+def token_losses(hidden: Hidden, table: Table, targets: Targets) -> tuple[PerToken, Targets]:
     """Each target's loss in nats, and the likeliest token in its place."""
+    return _on_each_device(_token_losses, hidden, table, targets)
 
+
+def total_loss(hidden: Hidden, table: Table, targets: Targets, weights: PerToken) -> Float[Array, ""]:
+    """The weighted sum of the targets' losses. The weights get no gradient."""
+
+    def own_sum(*arrays: Array) -> Float[Array, "1 1"]:
+        return _total_loss(*arrays).reshape(1, 1)
+
+    return _on_each_device(own_sum, hidden, table, targets, weights).sum()
+
+
+def _on_each_device[T](function: Callable[..., T], hidden: Hidden, table: Table, *per_token: Array) -> T:
+    def run(weights: dict[str, Table], hidden: Hidden, *per_token: Array) -> T:
+        return function(hidden, weights["unembedding"], *per_token)
+
+    return on_own_tokens(run, {"unembedding": table}, hidden.dtype, hidden, *per_token)
+
+
+def _token_losses(hidden: Hidden, table: Table, targets: Targets) -> tuple[PerToken, Targets]:
     def score(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
-        scores = logits(chunk[0], table)
-        return _cross_entropy(scores, chunk[1])[0], scores.argmax(axis=-1)
+        h, target = chunk
+        scores = logits(h, table)
+        return _cross_entropy(scores, target)[0], scores.argmax(axis=-1)
 
     losses, guesses = lax.map(score, _chunks(table, hidden, targets))
-    return _join(losses, hidden), _join(guesses, hidden)
+    return chunks.join(losses, hidden.shape[1]), chunks.join(guesses, hidden.shape[1])
 
 
 @jax.custom_vjp
-def total_loss(hidden: Hidden, table: Table, targets: Targets, weights: Float[Array, "batch length"]) -> Array:
-    """The weighted sum of the targets' losses. The weights get no gradient."""
-    return (token_losses(hidden, table, targets)[0] * weights).sum()
+def _total_loss(hidden: Hidden, table: Table, targets: Targets, weights: PerToken) -> Float[Array, ""]:
+    return (_token_losses(hidden, table, targets)[0] * weights).sum()
 
 
-def _loss_and_gradients(hidden: Hidden, table: Table, targets: Targets, weights: Array) -> tuple[Array, tuple]:
+def _loss_and_gradients(hidden: Hidden, table: Table, targets: Targets, weights: PerToken) -> tuple[Array, tuple]:
     """Takes the gradients while each chunk's logits are at hand, which saves computing them twice."""
-    narrow = table.astype(hidden.dtype)
 
     def visit(d_table: Table, chunk: tuple) -> tuple[Table, Any]:
         h, target, weight = chunk
-        scores = logits(h, narrow)
+        scores = logits(h, table)
         losses, lse = _cross_entropy(scores, target)
         d_scores = (jnp.exp(scores - lse[..., None]) - jax.nn.one_hot(target, len(table))) * weight[..., None]
         d_scores = d_scores.astype(h.dtype)
-        d_table += jnp.einsum("btv,btw->vw", d_scores, h, preferred_element_type=table.dtype)
-        return d_table, ((losses * weight).sum(), d_scores @ narrow)
+        d_table += jnp.einsum("btv,btw->vw", d_scores, h, preferred_element_type=jnp.float32)
+        return d_table, ((losses * weight).sum(), d_scores @ table)
 
-    d_table, (losses, d_hidden) = lax.scan(visit, jnp.zeros_like(table), _chunks(table, hidden, targets, weights))
-    return losses.sum(), (_join(d_hidden, hidden), d_table)
+    zeros = jnp.zeros_like(table, jnp.float32)
+    d_table, (losses, d_hidden) = lax.scan(visit, zeros, _chunks(table, hidden, targets, weights))
+    return losses.sum(), (chunks.join(d_hidden, hidden.shape[1]), d_table.astype(table.dtype))
 
 
 def _scale_gradients(gradients: tuple[Hidden, Table], d_loss: Array) -> tuple:
     return *((gradient * d_loss).astype(gradient.dtype) for gradient in gradients), None, None
 
 
-total_loss.defvjp(_loss_and_gradients, _scale_gradients)
+_total_loss.defvjp(_loss_and_gradients, _scale_gradients)
 
 
 def _cross_entropy(scores: Float[Array, "*tokens vocabulary"], targets: Int[Array, "*tokens"]) -> tuple[Array, Array]:
@@ -84,8 +105,4 @@ def _cross_entropy(scores: Float[Array, "*tokens vocabulary"], targets: Int[Arra
 def _chunks(table: Table, *arrays: Array) -> tuple:
     batch, length, *_ = arrays[0].shape
     count = chunks.chunk_count(batch, length, max(CHUNK_LOGITS // len(table), 1))
-    return tuple(chunks.cut(by_token(x), count) for x in arrays)
-
-
-def _join(pieces: Array, like: Hidden) -> Array:
-    return by_token(chunks.join(pieces, like.shape[1]))
+    return tuple(chunks.cut(x, count) for x in arrays)

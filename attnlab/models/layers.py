@@ -16,6 +16,7 @@ from attnlab.models.positions import Learned, Sinusoidal
 from attnlab.models.variants import Projection
 from attnlab.sharding import chunks
 from attnlab.sharding.mesh import TENSOR
+from attnlab.sharding.own_tokens import on_own_tokens, own_shape
 from attnlab.sharding.placement import by_token, gathered
 
 
@@ -66,9 +67,18 @@ class Mlp(nnx.Module):
         self.down = linear(config, "down", hidden, width, rngs)
 
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
-        if self.chunk is None or (count := chunks.chunk_count(len(x), x.shape[1], self.chunk)) == 1:
+        batch, length = own_shape(*x.shape[:2])
+        if self.chunk is None or (count := chunks.chunk_count(batch, length, self.chunk)) == 1:
             return self._transform(x)
-        return chunks.join(chunks.transform_each(Mlp._transform, self, chunks.cut(x, count)), x.shape[1])
+        structure, state = nnx.split(self)
+
+        def transform(weights: dict, chunk: Array) -> Array:
+            return nnx.merge(structure, weights)._transform(chunk)
+
+        def in_chunks(weights: dict, own: Array) -> Array:
+            return chunks.join(chunks.transform_each(transform, weights, chunks.cut(own, count)), length)
+
+        return on_own_tokens(in_chunks, nnx.to_pure_dict(state), self.up.dtype, x)
 
     def _transform(self, x: Array) -> Array:
         hidden = jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x)

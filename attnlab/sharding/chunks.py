@@ -1,4 +1,4 @@
-"""Cuts sequences into chunks to be taken in turn. Each device cuts its own tokens, so nothing moves."""
+"""Cuts one device's tokens into chunks, to be taken in turn. `own_tokens.py` gives each device its tokens."""
 
 import functools
 from collections.abc import Callable
@@ -9,28 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Shaped
 
-from attnlab.sharding.mesh import BATCH, CONTEXT
-from attnlab.sharding.placement import dividing, ways
-
 
 def chunk_count(batch: int, length: int, most: int) -> int:
-    """The fewest chunks that give no device more than about `most` tokens at a time."""
-    mesh, own_length = jax.sharding.get_abstract_mesh(), length // _stretches(length)
-    return min(-(-batch // ways(mesh, dividing(mesh, batch, BATCH)) * own_length // most), own_length)
+    """The fewest chunks that hold no more than about `most` tokens each."""
+    return min(-(-batch * length // most), length)
 
 
 def cut(x: Shaped[Array, "batch length *rest"], count: int) -> Shaped[Array, "count batch piece *rest"]:
     """Zeros fill the last chunk."""
     batch, length, *rest = x.shape
-    x = x.reshape(batch, _stretches(length), -1, *rest)
-    x = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % count), *[(0, 0)] * len(rest)])
-    return jnp.moveaxis(x.reshape(*x.shape[:2], count, -1, *rest), 2, 0).reshape(count, batch, -1, *rest)
+    x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * len(rest)])
+    return x.reshape(batch, count, -1, *rest).swapaxes(0, 1)
 
 
 def join(chunks: Shaped[Array, "count batch piece *rest"], length: int) -> Shaped[Array, "batch length *rest"]:
-    (count, batch, _, *rest), stretches = chunks.shape, _stretches(length)
-    x = jnp.moveaxis(chunks.reshape(count, batch, stretches, -1, *rest), 0, 2).reshape(batch, stretches, -1, *rest)
-    return x[:, :, : length // stretches].reshape(batch, length, *rest)
+    _, batch, _, *rest = chunks.shape
+    return chunks.swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -49,16 +43,15 @@ def _forward(function: Callable, weights: Any, chunks: Array) -> tuple[Array, tu
 def _backward(function: Callable, saved: tuple, d_chunks: Array) -> tuple[Any, Array]:
     weights, chunks = saved
 
-    def pull(index: Array, sums: tuple[Any, Array]) -> tuple[Any, Array]:
-        d_weights, d_chunk = jax.vjp(function, weights, chunks[index])[1](sums[1][index])
-        return jax.tree.map(jnp.add, sums[0], d_weights), sums[1].at[index].set(d_chunk)
+    def add_chunk(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        sums, cotangents = carry
+        _, vjp_fn = jax.vjp(function, weights, chunks[index])
+        d_weights, d_chunk = vjp_fn(cotangents[index])
+        return jax.tree.map(jnp.add, sums, d_weights), cotangents.at[index].set(d_chunk)
 
-    return lax.fori_loop(0, len(chunks), pull, (jax.tree.map(jnp.zeros_like, weights), d_chunks))
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), weights)
+    sums, d_chunks = lax.fori_loop(0, len(chunks), add_chunk, (zeros, d_chunks))
+    return jax.tree.map(lambda total, x: total.astype(x.dtype), sums, weights), d_chunks
 
 
 transform_each.defvjp(_forward, _backward)
-
-
-def _stretches(length: int) -> int:
-    mesh = jax.sharding.get_abstract_mesh()
-    return ways(mesh, dividing(mesh, length, (CONTEXT,)))

@@ -48,14 +48,15 @@ def gathered(table: Array) -> Array:
 
 
 def _kept_split(x: Array, wanted: Sequence[Axes]) -> Array:
-    """Under a mesh with automatic axes."""
+    """Over the mesh's automatic axes. Inside `shard_map`, the manual ones have already split `x`."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size <= 1 or not mesh.are_all_axes_auto:
+    if mesh.explicit_axes or ways(mesh, mesh.auto_axes) == 1:
         return x
-    return jax.lax.with_sharding_constraint(x, spec_for(mesh, x.shape, wanted))
+    automatic = [tuple(axis for axis in axes if axis in mesh.auto_axes) for axes in wanted]
+    return jax.lax.with_sharding_constraint(x, spec_for(mesh, x.shape, automatic))
 
 
-def weight_shardings(mesh: Mesh, tree: Any) -> Any:
+def weight_shardings(mesh: Mesh | AbstractMesh, tree: Any) -> Any:
     """For weights, or anything that holds trees of them, as an optimiser's state does."""
 
     def sharding(path: Any, x: Any) -> NamedSharding:
