@@ -12,7 +12,7 @@ _CAUSES = re.compile(
         [
             rf"^{_TRACEBACK}",
             r"^F\d{4} [^\]\n]*\] (.+)",  # a failed check in XLA, which a native stack trace follows
-            r"^(LLVM ERROR: .+|Error: .+)",
+            r"^(LLVM ERROR: .+|Error(?: on host \d+)?: .+)",
             r"^(?:\[.*\] |slurmstepd.*: )error: (.*(?:oom.kill|CANCELLED).*)",  # Slurm ended the job
         ]
     ),

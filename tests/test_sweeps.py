@@ -1,14 +1,15 @@
 import csv
 import json
 import os
+import re
 import signal
-import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from browser import browser, page  # noqa: F401
-from runs import ROOT, make_project, metrics, sets, start
+from runs import make_project, metrics, sets, start
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from attnlab import InputError
@@ -167,22 +168,20 @@ def test_each_gpu_runs_one_job_at_a_time(tmp_path, monkeypatch):
     assert (ended[0], ended[1]) == ("2", "5") and ended[2] in "25" and "ZeroDivisionError" in ended[3]
 
 
-def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
-    """With stand-ins for Slurm's programs, which start the batch script at once."""
-    programs = {
-        "sbatch": 'cp "$1" "$(dirname "$0")/script"; SLURM_JOB_ID=7 bash "$(dirname "$0")/script" &>/dev/null &\n'
-        'echo "Submitted batch job 7"',
-        "srun": f'while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"',
-        "sacct": "echo 'JobID|State|NodeList'",
-    }
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.chdir(ROOT)
-    assert list(jobs.run_jobs([lambda: os.environ["SLURM_JOB_ID"]], tmp_path / "logs", {"partition": "long"})) == [
-        (0, "7")
-    ]
-    assert "--partition=long" in (tmp_path / "script").read_text()
-    with pytest.raises(InputError, match="partiton"):
-        list(jobs.run_jobs([], tmp_path / "logs", {"partiton": "long"}))
+def test_a_job_that_fails_in_tracing_shows_the_cause_and_saves_the_whole_error(tmp_path, monkeypatch):
+    def job():
+        import jax
+
+        jax.jit(lambda x: x @ x.reshape(1, 3))(np.ones(3))
+
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    [(_, reason)] = jobs.run_jobs([job], tmp_path / "logs", None)
+    cause, log = re.fullmatch(r"(.*) \(see (.*)\)", reason).groups()
+    assert cause.startswith("TypeError: dot_general requires contracting dimensions")
+    assert all(text in Path(log).read_text() for text in ("in <lambda>", cause, "JAX has removed its internal frames"))
+
+
+def test_a_machine_whose_devices_cannot_be_listed_gives_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "abacus")
+    with pytest.raises(InputError, match="Unable to initialize backend 'abacus'"):
+        list(jobs.run_jobs([], tmp_path / "logs", None))

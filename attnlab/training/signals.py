@@ -1,9 +1,12 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop after the current step."""
+"""Turns Ctrl-C and a scheduler's signals into a request to stop after the current step."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+
+# Slurm sends SIGTERM on pre-emption, and a user signal before the time limit if the job asks for one.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Stopped(Exception):
@@ -24,7 +27,7 @@ def stop_requests() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
