@@ -1,7 +1,7 @@
-"""Compiles for an H100 on a machine without one. Needs the cuda extra and JAX_PLATFORMS=cpu.
+"""Compiles for an H100, or another GPU, on a machine without one. Needs the cuda extra and JAX_PLATFORMS=cpu.
 
-python -m benchmarks.compile_for_h100                           each kernel's registers and spills
-python -m benchmarks.compile_for_h100 --config=configs/gpu.gin  a whole training step's memory
+python -m benchmarks.compile_for_h100                           each Hopper kernel's registers and spills
+python -m benchmarks.compile_for_h100 --config=configs/gpu.gin  a whole training step's kernels and memory
 """
 
 import argparse
@@ -20,11 +20,12 @@ import jax
 import jax.numpy as jnp
 
 import attnlab
+from attnlab.attention.backends import hopper
+from attnlab.attention.doctor.worker import WITHOUT_AUTOTUNING
 from attnlab.cli.config import Config, read_configs
 from attnlab.cli.gin_files import read_flag
 from attnlab.cli.main import positive
 from attnlab.errors import InputError
-from attnlab.kernels.hopper import CANDIDATES
 from attnlab.models.positions import AlibiScores
 from attnlab.reports.tables import Table
 from attnlab.sharding.mesh import make_mesh
@@ -32,9 +33,11 @@ from attnlab.sharding.placement import replicated
 from attnlab.training.compiling import CompiledStep
 from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
-from benchmarks import h100
+from benchmarks import gpu_targets
 
 HEADS = 16
+CANDIDATES = {backend.tuning.replace(" ", "-") or "default": backend for backend in hopper.TUNINGS}
+KERNEL_CALLS = {"Mosaic kernels": "mosaic_gpu", "Triton kernels": "triton", "cuDNN kernels": "__cudnn$fmha"}
 SCORE_MODS: dict[str, Any] = {
     "plain": None,
     "alibi": AlibiScores(HEADS),
@@ -44,13 +47,13 @@ _USAGE = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads.*?Used (
 
 
 def compile_for(function: Callable, *shapes: Any, **jit_options: Any) -> jax.stages.Compiled:
-    return jax.jit(function, **jit_options).lower(*shapes).compile(h100.COMPILER_OPTIONS)  # type: ignore[arg-type]
+    return jax.jit(function, **jit_options).lower(*shapes).compile(WITHOUT_AUTOTUNING)  # type: ignore[arg-type]
 
 
 def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
     """Takes over standard output, where ptxas reports."""
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    rows, where = [], replicated(make_mesh({}, devices=h100.devices()))
+    rows, where = [], replicated(make_mesh({}, devices=gpu_targets.devices("h100")))
     for width, scores in itertools.product(widths, SCORE_MODS):
         options = {"pattern": attnlab.Causal(), "backend": CANDIDATES[candidate], "score_mod": SCORE_MODS[scores]}
         attend = functools.partial(attnlab.attend, return_stats=True, **options)
@@ -78,14 +81,17 @@ def kernel_table(candidates: list[str], widths: list[int]) -> Table:
     return Table("Causal kernels with entropy, for an H100", header, rows)
 
 
-def step_table(experiment: Experiment, devices: int) -> Table:
-    mesh = make_mesh(experiment.training.mesh, experiment.work, h100.devices(devices))
-    step = CompiledStep(Plan.of(experiment), mesh, h100.COMPILER_OPTIONS)
-    if not (kernels := (step.advance.as_text() or "").count('custom_call_target="mosaic_gpu')):
-        raise InputError("The compiled step holds no Pallas kernel. Set Model.backend='pallas' to learn why.")
-    return Table(
-        "A step on H100s, compiled and not run", ["", "value"], [*step.summary().items(), ("Mosaic kernels", kernels)]
-    )
+def step_table(experiment: Experiment, gpu: str, devices: int) -> Table:
+    mesh = make_mesh(experiment.training.mesh, experiment.work, gpu_targets.devices(gpu, devices))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # so that the model's type is the GPU's
+        plan = Plan.of(experiment)
+    step = CompiledStep(plan, mesh, WITHOUT_AUTOTUNING)
+    rows = list(step.summary().items())
+    for name, target in KERNEL_CALLS.items():
+        programs = step.advance, step.advance_unlogged
+        logged, unlogged = ((each.as_text() or "").count(f'custom_call_target="{target}') for each in programs)
+        rows.append((name, logged if logged == unlogged else f"{unlogged}, or {logged} on a logged step"))
+    return Table(f"A step on {devices} x {gpu_targets.CARDS[gpu].name}, compiled and not run", ["", "value"], rows)
 
 
 def main() -> None:
@@ -94,13 +100,14 @@ def main() -> None:
     parser.add_argument("--widths", nargs="+", type=positive, default=[64, 128], metavar="N", help="of a head")
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="a gin file; later ones win")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: BATCH_SIZE=8")
-    parser.add_argument("--devices", type=positive, default=1, metavar="N", help="H100s that share the step")
+    parser.add_argument("--devices", type=positive, default=1, metavar="N", help="GPUs that share the step")
+    parser.add_argument("--gpu", choices=gpu_targets.CARDS, default="h100", help="for a step")
     options = parser.parse_args()
     if options.config or options.set:
         config = Config([*read_configs(options.config), *map(read_flag, options.set)])
         experiment = config.experiment()
         config.require_flags_read()
-        print(step_table(experiment, options.devices).text())
+        print(step_table(experiment, options.gpu, options.devices).text())
     else:
         print(kernel_table(options.candidates, options.widths).text())
 

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax_triton import triton_lib
 
 import attnlab
-from attnlab.kernels.triton import Triton
+from attnlab.attention.backends.triton import Triton
 from attnlab.models.positions import AlibiScores
 from attnlab.reports.tables import Table
 
 SCORE_MODS: dict[str, Any] = {"plain": None, "alibi": AlibiScores(8), "soft-cap": lambda s, *_: 30 * jnp.tanh(s / 30)}
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most for a thread block, by compute capability
+# The most for a thread block, by compute capability.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 def traced(backend: Any, dtype: str, width: int, scores: str) -> jax.stages.Traced:
@@ -44,7 +45,7 @@ def triton_rows() -> Iterator[list[Any]]:
     for capability, case in itertools.product(SHARED_MEMORY, cases):
         library = triton_lib.triton_kernel_call_lib
         with mock.patch.object(library, "TritonKernel", wraps=library.TritonKernel) as made:
-            traced(Triton(capability), *case).lower(lowering_platforms=("cuda",))
+            traced(Triton(compute_capability=capability), *case).lower(lowering_platforms=("cuda",))
         most = max(call.args[3] for call in made.call_args_list)
         yield [
             f"sm_{capability}",

@@ -1,4 +1,7 @@
-"""Runs `attend` on a backend and holds it against the truth."""
+"""Runs a kernel through the whole of `attend`'s path, and holds it against the truth.
+
+Spans and segment ids are data, so a program is compiled for each shape and structure of parts, not for each pattern.
+"""
 
 import contextlib
 import dataclasses
@@ -10,23 +13,52 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import truth
+from jax.sharding import AbstractDevice, AbstractMesh
 
-import attnlab
-from attnlab.attention import devices
-from attnlab.kernels import tpu
+from attnlab.attention import backends
+from attnlab.attention.attend import evaluate
+from attnlab.attention.backends.hopper import Hopper
+from attnlab.attention.backends.tpu import Tpu
+from attnlab.attention.backends.triton import Triton
+from attnlab.attention.call import prepare
+from attnlab.attention.devices import current_device
 
-# For each kernel: what `attend` is given, whether this machine can run it, and what stands in if not.
+# For each kernel: its backend, and what stands in for its device.
 KERNELS = {
-    "hopper": ("pallas", devices.is_hopper, interpreter.on_cpu),
-    "tpu": (tpu, devices.is_tpu, interpreter.on_a_tpu),
-    "triton": ("triton", devices.is_ampere_or_later, interpreter.on_triton),
+    "hopper": (Hopper(), interpreter.on_cpu),
+    "tpu": (Tpu(), interpreter.on_a_tpu),
+    "triton": (Triton(), interpreter.on_triton),
 }
+ANYWHERE = {"xla": (backends.XLA, None), "reference": (backends.REFERENCE, None)}
+
+
+def on_card(name, count=1):
+    """Traces for an accelerator that is not here."""
+    device = AbstractDevice(name, None, "tpu" if name.startswith("TPU") else "gpu")
+    return jax.sharding.use_abstract_mesh(AbstractMesh((count,), ("data",), abstract_device=device))
+
+
+@jax.jit(static_argnums=0)
+def both_passes(backend, call, d_out):
+    def attend(q, k, v):
+        return evaluate(dataclasses.replace(call, q=q, k=k, v=v), backend, True)
+
+    out, vjp_fn, stats = jax.vjp(attend, call.q, call.k, call.v, has_aux=True)
+    gradients = dict(zip(("dq", "dk", "dv"), vjp_fn(d_out), strict=True))
+    return {"out": out, "entropy": stats.entropy, "visible": stats.visible, **gradients}
+
+
+@functools.cache
+def with_jnp(score_mod):
+    """The same function each time, so that its compiled programs are found again."""
+    return functools.partial(score_mod, jnp)
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
     name: str
     dtype: str
+    instead: backends.Backend | None = None  # another tuning, or cuDNN
 
     def __str__(self):
         return f"{self.name}-{self.dtype}"
@@ -37,21 +69,29 @@ class Backend:
         shapes = [(batch, queries, heads, dim), kv, kv, (batch, queries, heads, dim)]
         return [rng.standard_normal(shape).astype(jnp.dtype(self.dtype)) for shape in shapes]
 
-    def run(self, q, k, v, d_out, pattern, *, segment_ids=None, query_offset=None, **options):
-        name, is_here, stand_in = KERNELS.get(self.name, (self.name, bool, None))
-        if name == "triton":
+    @contextlib.contextmanager
+    def running(self):
+        """Gives the backend, on its device if that is here, and otherwise in an interpreter."""
+        backend, stand_in = (KERNELS | ANYWHERE)[self.name]
+        backend, device = self.instead or backend, current_device()
+        if self.name == "triton":
             pytest.importorskip("jax_triton")
+        if backend.runs_on(device) or stand_in is None:
+            yield backend.bound_to(device, backends.XLA)
+        else:
+            with stand_in():
+                yield backend
 
-        def both_passes(q, k, v, d_out, traced):
-            attend = functools.partial(attnlab.attend, pattern=pattern, backend=name, return_stats=True)
-            out, pull, stats = jax.vjp(lambda *qkv: attend(*qkv, **traced, **options), q, k, v, has_aux=True)
-            gradients = dict(zip(("dq", "dk", "dv"), pull(d_out), strict=True))
-            return {"out": out, "entropy": stats.entropy, "visible": stats.visible, **gradients}
-
-        arrays = [np.asarray(x).astype(jnp.dtype(self.dtype)) for x in (q, k, v, d_out)]
-        with contextlib.nullcontext() if is_here(jax.devices()[0]) else stand_in():
-            result = jax.jit(both_passes)(*arrays, {"segment_ids": segment_ids, "query_offset": query_offset})
-            return {name: np.asarray(value).astype(float) for name, value in result.items()}
+    def run(self, q, k, v, d_out, pattern, **options):
+        q, k, v, d_out = (np.asarray(x).astype(jnp.dtype(self.dtype)) for x in (q, k, v, d_out))
+        call = prepare(q, k, v, pattern, **options)
+        if self.name in KERNELS and not any(part.same_start for part in call.parts):
+            # A fused kernel reads none of these hints, and without them more patterns share a program.
+            parts = tuple(dataclasses.replace(part, reach=None, within=None) for part in call.parts)
+            call = dataclasses.replace(call, parts=parts, mask=None, packed=False)
+        with self.running() as backend:
+            found = both_passes(backend, call, d_out)
+            return {name: np.asarray(value).astype(float) for name, value in found.items()}
 
     def check(self, inputs, pattern, *, segment_ids=None, score_mod=None, **options):
         """`score_mod` takes an array module first."""
@@ -59,11 +99,12 @@ class Backend:
         seen = truth.mask(pattern, len(q), q.shape[1], k.shape[1], segment_ids, options.get("query_offset"))
         keep = getattr(pattern, "k", None)
         expected = truth.attention(*inputs, seen, keep=keep, score_mod=score_mod, **options)
-        score_mod = score_mod and functools.partial(score_mod, jnp)
+        score_mod = score_mod and with_jnp(score_mod)
         actual = self.run(*inputs, pattern, segment_ids=segment_ids, score_mod=score_mod, **options)
         np.testing.assert_array_equal(actual["visible"], np.minimum(seen.sum(-1), keep or np.inf))
         for name in ("out", "entropy", "dq", "dk", "dv"):
             self.assert_close(actual[name], expected[name], name)
+        return actual, expected
 
     def assert_close(self, actual, expected, name=""):
         if self.dtype == "float32":
@@ -74,14 +115,7 @@ class Backend:
 
 REFERENCE, XLA, PALLAS = Backend("reference", "float32"), Backend("xla", "float32"), Backend("hopper", "bfloat16")
 TPU, TRITON = Backend("tpu", "float32"), Backend("triton", "float32")
-BACKENDS = [
-    REFERENCE,
-    XLA,
-    Backend("xla", "bfloat16"),
-    PALLAS,
-    Backend("tpu", "bfloat16"),
-    Backend("triton", "float16"),
-]
+NARROW = [Backend("xla", "bfloat16"), Backend("tpu", "bfloat16"), Backend("triton", "float16")]
 
 
 def random_packing(rng, batch, length):

@@ -1,26 +1,29 @@
 """`attend` beyond the backend suite: bias, memory, sharding, refusals and lowering."""
 
+import dataclasses
 import functools
 import re
+from typing import ClassVar
+from unittest import mock
 
-import interpreter
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import truth
-from backends import SCORE_MODS, XLA, Backend, random_packing
+from backends import SCORE_MODS, XLA, random_packing
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import attnlab
 from attnlab import Causal, Dilated, Full, InputError, Prefix, RelativeBias, Strided, TopK, Window
-from attnlab.attention import backends, cudnn, devices, reference
+from attnlab.attention import reference
+from attnlab.attention.backends.fused import FusedBackend
 from attnlab.attention.call import prepare
 from attnlab.attention.folding import Folding
-from attnlab.kernels import blocks
+from attnlab.kernels import blocks, sinks, xla
 from attnlab.models.positions import AlibiScores
 
 sizes, sides = st.integers(1, 45), st.booleans()
@@ -43,6 +46,11 @@ def test_parts_cover_the_plain_mask_once(pattern, seed):
     np.testing.assert_array_equal(call.visible(), expected.sum(-1))
 
 
+@jax.jit
+def block_tables(start, end):
+    return blocks.key_blocks(start, end, 4, 8), blocks.query_blocks(start, end, 64, 8, 4)
+
+
 @settings(max_examples=60)
 @given(st.integers(0, 10**6), st.booleans())
 def test_block_tables_miss_nothing_and_unmask_only_whole_blocks(seed, ascending):
@@ -52,8 +60,7 @@ def test_block_tables_miss_nothing_and_unmask_only_whole_blocks(seed, ascending)
         start, end = np.sort(start), np.sort(end)
     seen = ((np.arange(64) >= start[:, None]) & (np.arange(64) < end[:, None])).reshape(12, 4, 8, 8)
     touched, whole = seen.any((1, 3)), seen.all((1, 3))
-    by_query = jax.jit(blocks.key_blocks, static_argnums=(2, 3))(start, end, 4, 8)
-    by_key = jax.jit(blocks.query_blocks, static_argnums=(2, 3, 4))(start, end, 64, 8, 4)
+    by_query, by_key = block_tables(start, end)
     for visits, touches, sees_whole in ((by_query, touched, whole), (by_key, touched.T, whole.T)):
         first, last, whole_first, whole_last = np.array(visits)[..., None]
         index = np.arange(touches.shape[1])
@@ -150,6 +157,7 @@ def both_passes(pattern, **options):
     return jax.jit(run)
 
 
+@functools.cache
 def temporary_bytes(pattern, length):
     x = jax.ShapeDtypeStruct((1, length, 4, 64), jnp.float32)
     return both_passes(pattern).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
@@ -230,107 +238,28 @@ def test_more_elements_than_an_offset_can_count_are_refused():
         jax.eval_shape(lambda x: attnlab.attend(x, x, x, Window(8)), x)
 
 
-def on_card(kind):
-    return jax.sharding.use_abstract_mesh(
-        AbstractMesh((1,), ("data",), abstract_device=AbstractDevice(kind, 132, "gpu"))
-    )
+@settings(max_examples=25)
+@given(st.integers(0, 10**6))
+def test_spreading_the_sinks_changes_no_gradient_and_bounds_each_key_tiles_walk(seed):
+    """With XLA's kernel beneath, since the spreading is the same for all."""
+    rng, pattern = np.random.default_rng(seed), Window(9, sinks=3)
+    inputs, ids = XLA.inputs(2, 70, kv_heads=1, dim=4, seed=seed), random_packing(rng, 2, 70)
+    with mock.patch.object(sinks, "CHUNK", 16):
+        dataclasses.replace(XLA, instead=FusedXla()).check(inputs, pattern, segment_ids=ids)
+    assert FusedXla.backward_shapes == {(2, 70, 70), (2 * 5, 16, 2 * 3)}
 
 
-@pytest.mark.parametrize(
-    ("card", "dtype", "dim", "pattern", "options", "obstacle"),
-    [
-        ("NVIDIA H100 80GB HBM3", jnp.bfloat16, 128, Causal(), {}, None),
-        ("NVIDIA H200", jnp.bfloat16, 80, Strided(8), {"score_mod": AlibiScores(3)}, None),
-        ("NVIDIA A100", jnp.bfloat16, 64, Causal(), {}, "needs an H100"),
-        ("NVIDIA H200", jnp.float32, 64, Causal(), {}, "needs bfloat16"),
-        ("NVIDIA H200", jnp.bfloat16, 256, Causal(), {}, "up to 128 wide"),
-        ("NVIDIA H200", jnp.bfloat16, 64, TopK(4), {}, "TopK"),
-        ("NVIDIA H200", jnp.bfloat16, 64, Causal(), {"bias": np.zeros(64)}, "bias"),
-        (
-            "NVIDIA H200",
-            jnp.bfloat16,
-            64,
-            Causal(),
-            {"score_mod": lambda s, h, i, j: jax.lax.lgamma(s)},
-            "cannot compile",
-        ),
-    ],
-)
-def test_auto_picks_pallas_where_it_serves_and_by_name_it_says_why_not(card, dtype, dim, pattern, options, obstacle):
-    def choose(x):
-        call = prepare(x, x, x, pattern, **options)
-        assert (backends.choose("auto", call) == "pallas") == (obstacle is None)
-        if obstacle:
-            with pytest.raises(InputError, match=obstacle):
-                backends.choose("pallas", call)
+@dataclasses.dataclass(frozen=True)
+class FusedXla(FusedBackend):
+    name = "fused xla"
+    backward_shapes: ClassVar[set] = set()  # the batch, the queries and the keys
 
-    with on_card(card):
-        jax.eval_shape(choose, jax.ShapeDtypeStruct((1, 64, 3, dim), dtype))
+    def span_kernel(self):
+        return self
 
+    def forward(self, problem, entropy):
+        return xla.forward(problem, entropy)
 
-@pytest.mark.parametrize(
-    ("dim", "pattern", "score_mod"),
-    [
-        (128, Causal(), None),
-        (48, Window(100, sinks=4), None),
-        (96, Strided(16), AlibiScores(6)),
-        *((64, Causal(), functools.partial(score_mod, jnp)) for score_mod in SCORE_MODS.values()),
-    ],
-)
-def test_pallas_lowers_for_cuda(dim, pattern, score_mod):
-    q, k = (jax.ShapeDtypeStruct((2, 1000, heads, dim), jnp.bfloat16) for heads in (6, 2))
-    traced = both_passes(pattern, backend="pallas", score_mod=score_mod).trace(q, k, k)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 2
-
-
-@pytest.mark.parametrize(
-    ("card", "dtype", "pattern", "options", "statistics", "expected"),
-    [
-        ("NVIDIA H200", jnp.bfloat16, Causal(), {}, False, "pallas"),
-        ("NVIDIA H200", jnp.float16, Causal(), {}, False, "cudnn"),
-        ("NVIDIA A100", jnp.bfloat16, Window(9), {}, False, "cudnn"),
-        ("NVIDIA A100", jnp.bfloat16, Window(9), {}, True, "triton"),
-        ("NVIDIA A100", jnp.bfloat16, Window(9, sinks=1), {}, False, "triton"),
-        ("NVIDIA A100", jnp.bfloat16, Causal(), {"segment_ids": np.ones((1, 64), int)}, False, "triton"),
-        ("NVIDIA A100", jnp.bfloat16, Causal(), {"query_offset": 3}, False, "triton"),
-        ("NVIDIA A100", jnp.bfloat16, Causal(), {"score_mod": AlibiScores(3)}, False, "triton"),
-        ("NVIDIA A100", jnp.bfloat16, Causal(), {"score_mod": lambda s, *_: jax.lax.lgamma(s)}, False, "xla"),
-        ("NVIDIA A100", jnp.float32, Causal(), {}, False, "xla"),
-        ("Tesla T4", jnp.float16, Causal(), {}, False, "xla"),
-        ("TPU v5 lite", jnp.bfloat16, Strided(4), {"score_mod": AlibiScores(3)}, True, "pallas"),
-    ],
-)
-def test_auto_on_other_accelerators(card, dtype, pattern, options, statistics, expected):
-    pytest.importorskip("jax_triton")
-
-    def choose(x):
-        assert backends.choose("auto", prepare(x, x, x, pattern, **options), statistics) == expected
-
-    with on_card(card), interpreter.on_triton():
-        jax.eval_shape(choose, jax.ShapeDtypeStruct((1, 64, 3, 64), dtype))
-
-
-@pytest.mark.parametrize("score_mod", [None, *SCORE_MODS.values()])
-def test_pallas_lowers_for_a_tpu(score_mod):
-    q, k = (jax.ShapeDtypeStruct((2, 1000, heads, 96), jnp.bfloat16) for heads in (6, 2))
-    with on_card("TPU v5 lite"):
-        run = both_passes(Strided(4), backend="pallas", score_mod=score_mod and functools.partial(score_mod, jnp))
-        assert run.trace(q, k, k).lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 6
-
-
-@pytest.mark.parametrize(
-    ("pattern", "keys"), [(attnlab.Full(), 96), (Causal(), 64), (Window(9), 64), (Window(99), 64)], ids=str
-)
-def test_cudnn_is_asked_for_the_right_mask(pattern, keys, monkeypatch):
-    """Without a GPU, jax.nn's own implementation answers the same request."""
-    if not devices.is_ampere_or_later(jax.devices()[0]):
-        monkeypatch.setattr(cudnn, "IMPLEMENTATION", "xla")
-    half = Backend("cudnn", "bfloat16")
-    *qkv, d_out = inputs = half.inputs(queries=64, keys=keys, heads=4, kv_heads=2)
-    attend = functools.partial(attnlab.attend, pattern=pattern, backend="cudnn", scale=0.2)
-    out, pull = jax.vjp(jax.jit(attend), *qkv)
-    expected = truth.attention(*inputs, truth.mask(pattern, 1, 64, keys), scale=0.2)
-    for name, actual in zip(("out", "dq", "dk", "dv"), (out, *pull(d_out)), strict=True):
-        half.assert_close(np.asarray(actual, float), expected[name], name)
-    with pytest.raises(InputError, match="gives no statistics"):
-        jax.jit(functools.partial(attend, return_stats=True))(*qkv)
+    def backward(self, problem, upstream):
+        self.backward_shapes.add((*problem.q.shape[:2], problem.k.shape[1]))
+        return xla.backward(problem, upstream)

@@ -1,17 +1,33 @@
 """The one suite that every backend passes. A kernel runs on its device if that is here, else in an interpreter."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
-from backends import BACKENDS, KERNELS, PALLAS, REFERENCE, SCORE_MODS, TPU, TRITON, XLA, random_packing
+import truth
+from backends import KERNELS, NARROW, PALLAS, REFERENCE, SCORE_MODS, TPU, TRITON, XLA, both_passes, random_packing
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
-from attnlab.kernels.hopper import CANDIDATES
+from attnlab.attention.backends import hopper
+from attnlab.attention.call import prepare
 
-every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=str)
-each_kernel_once = pytest.mark.parametrize("backend", [REFERENCE, XLA, PALLAS, TPU, TRITON], ids=str)
-INTERPRETED = "hopper|tpu|triton"  # and so slow
-kernels_sampled = pytest.mark.sampled(4, among=INTERPRETED)
+EACH_KERNEL_ONCE = [REFERENCE, XLA, PALLAS, TPU, TRITON]
+ALL = None
+each_kernel_once = pytest.mark.parametrize("backend", EACH_KERNEL_ONCE, ids=str)
+
+
+def grid(name, values, backends=EACH_KERNEL_ONCE, **chosen):
+    """Every value on every backend. Interpreters are slow, so only the values chosen for a kernel run by default."""
+
+    def case(backend, value):
+        wanted = chosen.get(backend.name, ALL)
+        marks = [] if wanted is ALL or value in wanted else [pytest.mark.thorough]
+        return pytest.param(backend, value, marks=marks, id=f"{backend}-{value}")
+
+    served = [(b, value) for b in backends for value in values if b.name not in KERNELS or not isinstance(value, TopK)]
+    return pytest.mark.parametrize(("backend", name), [case(*pair) for pair in served])
+
 
 PATTERNS = [
     Full(),
@@ -30,58 +46,60 @@ PATTERNS = [
 ]
 
 
-def skip_unserved(backend, pattern):
-    if backend.name in KERNELS and isinstance(pattern, TopK):
-        pytest.skip("top-k has no fused kernel")
+# A kernel sees only spans, so between them these show it each shape of span, a merge, and a fold.
+ONE_PART = [Full(), Causal(), Window(70), Window(40, causal=False), Prefix(11)]
+FOLDED = Dilated(9, 2, causal=False)
+SINKS = Window(20, sinks=3)
 
 
-@every_backend
-@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
-@pytest.mark.sampled(2, among=INTERPRETED)
+def packed_check(backend, pattern):
+    """Two rows, and two query heads on one key/value head."""
+    rng = np.random.default_rng(PATTERNS.index(pattern))
+    inputs = backend.inputs(2, 150, heads=2, kv_heads=1, dim=24, seed=PATTERNS.index(pattern))
+    backend.check(inputs, pattern, segment_ids=random_packing(rng, 2, 150))
+
+
+@grid("pattern", PATTERNS, hopper=[Causal(), Window(40, causal=False), FOLDED], tpu=ONE_PART, triton=[*ONE_PART, SINKS])
 def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
-    skip_unserved(backend, pattern)
-    rng = np.random.default_rng([PATTERNS.index(pattern), BACKENDS.index(backend)])
-    batch, length, kv_heads, share = rng.integers([1, 130, 1, 1], [3, 330, 3, 3])
-    kv_heads = 1 if backend.name in KERNELS else kv_heads  # interpreters are slow
-    inputs = backend.inputs(batch, length, heads=kv_heads * share, kv_heads=kv_heads, dim=rng.choice([8, 24]))
-    backend.check(inputs, pattern, segment_ids=random_packing(rng, batch, length))
+    packed_check(backend, pattern)
 
 
-@pytest.mark.parametrize("pattern", [Causal(), Window(300, sinks=2), Strided(37), TopK(5)], ids=str)
-@pytest.mark.sampled(2)
-def test_long_inputs_cross_blocks_and_bundles_of_rows(pattern):
+@grid("pattern", PATTERNS, NARROW, xla=[Strided(3), TopK(7)], tpu=[FOLDED], triton=[FOLDED])
+def test_patterns_in_16_bits(backend, pattern):
+    packed_check(backend, pattern)
+
+
+@grid("pattern", [Causal(), Window(300, sinks=2), Strided(37), TopK(5)], [XLA], xla=[Strided(37), TopK(5)])
+def test_long_inputs_cross_blocks_and_bundles_of_rows(backend, pattern):
     ids = np.searchsorted([900, 1250], np.arange(1300), side="right") + 1
-    XLA.check(XLA.inputs(2, 1300, heads=8, kv_heads=4, dim=8), pattern, segment_ids=np.stack([ids, ids[::-1] % 3]))
+    inputs = backend.inputs(2, 1300, heads=4, kv_heads=2, dim=8)
+    backend.check(inputs, pattern, segment_ids=np.stack([ids, ids[::-1] % 3]))
 
 
-@each_kernel_once
-@pytest.mark.parametrize("length", [1, 127, 129, 192, 1000])
-@kernels_sampled
+@grid("length", [1, 127, 129, 192, 1000], hopper=[], tpu=[1000], triton=[1, 129])
 def test_lengths_off_the_block(backend, length):
     backend.check(backend.inputs(queries=length, heads=1), Causal())
 
 
-@each_kernel_once
-@pytest.mark.parametrize("dim", [48, 80, 96, 128])
-@kernels_sampled
+@grid("dim", [48, 80, 96, 128], hopper=[128], tpu=[128], triton=[80, 128])
 def test_head_widths(backend, dim):
-    backend.check(backend.inputs(queries=140, heads=1, dim=dim), Window(50))
+    """Long enough for a kernel's pipeline to wrap round, and for some blocks to need no mask."""
+    backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(300))
 
 
-@each_kernel_once
-@kernels_sampled
-def test_grouped_heads_read_their_own_key_head(backend):
-    q, k, v, d_out = backend.inputs(queries=5, heads=14, kv_heads=2)
+@grid("heads", [14], hopper=[], tpu=[])
+def test_grouped_heads_read_their_own_key_head(backend, heads):
+    q, k, v, d_out = backend.inputs(queries=5, heads=heads, kv_heads=2)
     v = np.broadcast_to(np.array([1.0, 2.0])[:, None], v.shape)
     backend.assert_close(backend.run(q, k, v, d_out, Causal())["out"][0, 3, :, 0], np.repeat([1.0, 2.0], 7))
 
 
-@each_kernel_once
-@pytest.mark.parametrize("pattern", [Causal(), Window(9, sinks=2), Strided(3), Dilated(4, 2), TopK(3)], ids=str)
+FEWER_QUERIES = [Causal(), Window(9, sinks=2), Strided(3), Dilated(4, 2), TopK(3)]
+
+
+@grid("pattern", FEWER_QUERIES, reference=FEWER_QUERIES[1:3], hopper=[], tpu=[], triton=[Causal()])
 @pytest.mark.parametrize("query_offset", [None, 20])
-@kernels_sampled
 def test_fewer_queries_than_keys(backend, pattern, query_offset):
-    skip_unserved(backend, pattern)
     ids = np.repeat([[1, 2]], [25, 125], axis=1)
     backend.check(backend.inputs(queries=31, keys=150, heads=1), pattern, segment_ids=ids, query_offset=query_offset)
 
@@ -92,21 +110,18 @@ def test_patterns_larger_than_the_input(pattern):
 
 
 @each_kernel_once
-@kernels_sampled
 def test_cross_attention_pairs_documents_by_id(backend):
-    q, k, v, d_out = backend.inputs(queries=6, keys=5, heads=1)
-    v = np.broadcast_to(np.arange(1.0, 6.0)[:, None, None], v.shape)
-    keys, queries = np.array([[7, 7, 3, 3, 0]]), np.array([[3, 7, 7, 9, 0, 3]])
+    q, k, v, d_out = backend.inputs(queries=6, keys=6, heads=1, dim=4)
+    v = np.broadcast_to(np.arange(1.0, 7.0)[:, None, None], v.shape)
+    keys, queries = np.array([[7, 7, 3, 3, 0, 0]]), np.array([[3, 7, 7, 9, 0, 3]])
     result = backend.run(q * 0, k, v, d_out, Full(), segment_ids=keys, query_segment_ids=queries)
     backend.assert_close(result["out"][0, :, 0, 0], np.array([3.5, 1.5, 1.5, 0, 0, 3.5]))
 
 
-@each_kernel_once
-@pytest.mark.parametrize("pattern", [Causal(), Window(4, sinks=2), TopK(2)], ids=str)
-@kernels_sampled
+@grid("pattern", [Causal(), SINKS, TopK(7)], hopper=[Causal()], tpu=[Causal()])
 def test_a_row_that_sees_nothing_gives_zeros(backend, pattern):
-    skip_unserved(backend, pattern)
-    result = backend.run(*backend.inputs(queries=140, heads=1), pattern, segment_ids=np.zeros((1, 140), int))
+    inputs = backend.inputs(2, 150, heads=2, kv_heads=1, dim=24)
+    result = backend.run(*inputs, pattern, segment_ids=np.zeros((2, 150), np.int32))
     assert not any(value.any() for value in result.values())
 
 
@@ -120,7 +135,7 @@ def with_scores(scores, queries, values=None):
 
 @each_kernel_once
 def test_worked_example_with_a_hidden_large_score(backend):
-    result = backend.run(*with_scores([0, 0, 9], 3, np.eye(3, 4)), Causal(), scale=1)
+    result = backend.run(*with_scores([0, 0, 18, 18, 18, 18], 6, np.eye(6, 4)), Causal())
     backend.assert_close(result["out"][0, 1, 0], np.array([0.5, 0.5, 0, 0]))
     assert result["entropy"][0, 0, 1] == pytest.approx(1, abs=1e-5)
 
@@ -132,21 +147,18 @@ def test_worked_softmax(backend, shift):
     np.testing.assert_allclose(result["out"][0, 0, 0, :3], [0.196, 0.795, 0.009], atol=1e-3)
 
 
-@each_kernel_once
-@pytest.mark.parametrize(
-    ("pattern", "queries", "out", "visible"),
-    [
-        (Causal(), 1, [2.5], [4]),
-        (Window(2), 4, [1, 1.5, 2.5, 3.5], [1, 2, 2, 2]),
-        (Strided(2), 4, [1, 1.5, 2, 3], [1, 2, 3, 3]),
-        (TopK(2), 4, [1, 1.5, 1.5, 1.5], [1, 2, 2, 2]),
-    ],
-    ids=str,
-)
-@kernels_sampled
-def test_equal_scores_average_the_visible_values(backend, pattern, queries, out, visible):
-    skip_unserved(backend, pattern)
-    result = backend.run(*with_scores([0] * 4, queries, np.arange(1.0, 5)[:, None]), pattern)
+EQUAL_SCORES = {  # each query's output and number of keys, where the values are 1 to 6
+    Causal(): ([1, 1.5, 2, 2.5, 3, 3.5], [1, 2, 3, 4, 5, 6]),
+    Window(2): ([1, 1.5, 2.5, 3.5, 4.5, 5.5], [1, 2, 2, 2, 2, 2]),
+    Strided(2): ([1, 1.5, 2, 3, 3.25, 4.25], [1, 2, 3, 3, 4, 4]),
+    TopK(2): ([1, 1.5, 1.5, 1.5, 1.5, 1.5], [1, 2, 2, 2, 2, 2]),
+}
+
+
+@grid("pattern", EQUAL_SCORES, **dict.fromkeys(KERNELS, (Causal(), Window(2))))
+def test_equal_scores_average_the_visible_values(backend, pattern):
+    out, visible = EQUAL_SCORES[pattern]
+    result = backend.run(*with_scores([0] * 6, 6, np.arange(1.0, 7)[:, None]), pattern)
     backend.assert_close(result["out"][0, :, 0, 0], np.array(out))
     np.testing.assert_allclose(result["entropy"][0, 0], np.log2(visible), atol=1e-5)
 
@@ -157,16 +169,19 @@ def test_top_k_ties_go_to_the_earliest_keys_across_blocks():
 
 
 @each_kernel_once
-@kernels_sampled
 def test_padding_is_not_scored_as_zero(backend):
-    inputs = backend.inputs(queries=192, heads=1)
-    backend.check(inputs, Full(), score_mod=lambda xp, s, h, i, j: s - 100)
-    q, k, v, d_out = inputs
-    q[..., 0], k[..., 0] = 20, -20
-    expected = REFERENCE.run(q, k, v, d_out, Full())
+    """Every score lies far below the 0 that a padded key would get."""
+    q, k, v, d_out = backend.inputs(2, 150, heads=2, kv_heads=1, dim=24)
+    q[..., 0], k[..., 0] = 24, -24
+    expected = truth.attention(q, k, v, d_out, truth.mask(Full(), 2, 150, 150))
     actual = backend.run(q, k, v, d_out, Full())
     for name in ("out", "entropy", "dv"):
         backend.assert_close(actual[name], expected[name], name)
+
+
+@grid("shift", [-100], hopper=[], tpu=[])
+def test_padding_is_not_scored_as_zero_under_a_score_mod(backend, shift):
+    backend.check(backend.inputs(queries=192, heads=1), Full(), score_mod=lambda xp, s, h, i, j: s + shift)
 
 
 def all_score_mods(xp, s, h, i, j):
@@ -175,21 +190,25 @@ def all_score_mods(xp, s, h, i, j):
     return s
 
 
-@each_kernel_once
-@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
-@kernels_sampled
+@grid(
+    "pattern",
+    PATTERNS,
+    reference=[SINKS, TopK(7)],
+    xla=[Causal(), SINKS, Strided(2, causal=False), TopK(7)],
+    hopper=[],
+    tpu=[],
+    triton=[Causal()],
+)
 def test_score_mods_with_every_pattern(backend, pattern):
     """One after another: a wrong position or head, an unmasked key or a NaN from any of them shows in the result."""
-    skip_unserved(backend, pattern)
     ids = np.repeat([[1, 2, 0]], [50, 85, 5], axis=1)
     backend.check(backend.inputs(queries=140, kv_heads=1), pattern, segment_ids=ids, score_mod=all_score_mods)
 
 
-@each_kernel_once
-@pytest.mark.parametrize("name", SCORE_MODS)
-@kernels_sampled
-def test_each_score_mod_on_a_folded_pattern_at_an_offset(backend, name):
-    backend.check(backend.inputs(queries=30, keys=90), Strided(2), score_mod=SCORE_MODS[name], query_offset=41)
+@grid("name", [*SCORE_MODS, "all"], **dict.fromkeys(["reference", "xla", *KERNELS], ("all",)))
+def test_score_mods_on_a_folded_pattern_at_an_offset(backend, name):
+    inputs, score_mod = backend.inputs(queries=30, keys=90), SCORE_MODS.get(name, all_score_mods)
+    backend.check(inputs, Dilated(20, 2), score_mod=score_mod, query_offset=41)
 
 
 @each_kernel_once
@@ -200,21 +219,41 @@ def test_a_score_mod_may_hide_whole_rows_and_be_undefined_outside_the_pattern(ba
     backend.check(backend.inputs(queries=20, heads=1), Causal(), score_mod=score_mod)
 
 
-@each_kernel_once
-@pytest.mark.parametrize("scale", [0.0, -0.3, 0.7])
-@kernels_sampled
+@grid("scale", [0.0, -0.3, 0.7], hopper=[-0.3], tpu=[], triton=[0.0])
 def test_scale(backend, scale):
     backend.check(backend.inputs(queries=20, heads=1), Causal(), scale=scale)
 
 
-@pytest.mark.parametrize("name", [name for name in CANDIDATES if name != "default"])
-def test_candidate_kernels(name, monkeypatch):
-    monkeypatch.setitem(CANDIDATES, "default", CANDIDATES[name])
-    jax.clear_caches()
-    ids = np.repeat([[1, 2, 0]], [30, 490, 10], axis=1)
-    dim = 128 if name == "lean" else 64  # they share out dq differently
-    PALLAS.check(PALLAS.inputs(queries=530, heads=1, dim=dim), Window(400), segment_ids=ids)
-    jax.clear_caches()
+@pytest.mark.parametrize("tuning", hopper.TUNINGS[1:], ids=str)
+def test_other_tunings_of_the_hopper_kernel(tuning):
+    ids = np.repeat([[1, 2, 0]], [30, 350, 10], axis=1)
+    dim = 128 if tuning.tuning == "lean" else 64  # they share out dq differently
+    backend = dataclasses.replace(PALLAS, instead=tuning)
+    backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(385), segment_ids=ids)
+
+
+@grid("pattern", [SINKS], [PALLAS, TPU, TRITON], hopper=[], tpu=[])
+def test_sinks_of_documents_that_span_several_chunks_of_queries(backend, pattern):
+    ids = np.repeat([[1, 2, 3, 4, 0]], [25, 10, 1015, 45, 5], axis=1)
+    backend.check(backend.inputs(queries=1100, heads=1), pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"])
+
+
+@grid("mapped", ["q k v", "q"], [XLA, PALLAS, TPU, TRITON], hopper=["q k v"], tpu=["q"], triton=["q"])
+def test_vmap_of_both_passes(backend, mapped):
+    q, k, v, d_out = backend.inputs(batch=2, queries=6, heads=1, dim=4)
+    if mapped == "q":
+        k, v = (np.repeat(x[:1], 2, axis=0) for x in (k, v))
+    expected = truth.attention(q, k, v, d_out, truth.mask(Causal(), 2, 6, 6))
+    keys = (k[:1], v[:1]) if mapped == "q" else (k[:, None], v[:, None])
+    axis = None if mapped == "q" else 0
+    with backend.running() as chosen:
+
+        def of_one(q, k, v, d_out):
+            return both_passes(chosen, prepare(q, k, v, Causal()), d_out)
+
+        actual = jax.jit(jax.vmap(of_one, (0, axis, axis, 0)))(q[:, None], *keys, d_out[:, None])
+        for name in ("out", "entropy", "dq", "dk", "dv"):
+            backend.assert_close(np.asarray(actual[name][:, 0]).astype(float), expected[name], name)
 
 
 @pytest.mark.parametrize("levels", [3, 10_000])

@@ -1,7 +1,11 @@
 """What the benchmark reports and refuses. No test here looks at a speed."""
 
 import json
+import os
+import sys
+from unittest import mock
 
+import cudnn_stand_in
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +13,17 @@ import pytest
 from runs import make_project
 
 import attnlab
+from attnlab.attention import backends
+from attnlab.attention.backends import cudnn
 from attnlab.bench import attention, pipeline
 from attnlab.bench.attention import AttentionTrial, ours
 from attnlab.bench.workloads import VARIANTS, Workload
 from attnlab.cli.main import main
-from benchmarks.peers import cases, jax_worker
+from attnlab.workers import Limits, run_worker
+from benchmarks import gpu
+from benchmarks.peers import cases, jax_training, jax_worker
 from benchmarks.peers.__main__ import comparison
-from benchmarks.peers.jobs import Case, Job
+from benchmarks.peers.jobs import Case
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +32,7 @@ def one_call_takes_a_second(monkeypatch):
         wait(work())
         return 1.0
 
-    for module in (attention, pipeline):
+    for module in (attention, pipeline, jax_training):
         monkeypatch.setattr(module, "median_seconds", median_seconds)
 
 
@@ -59,7 +67,7 @@ def test_the_command_writes_tables_json_and_plots(tmp_path, capsys):
 
 @pytest.mark.parametrize("fault", ["output", "entropy", "dk"])
 def test_a_wrong_result_is_not_timed(fault):
-    right = ours(workload("window"))
+    right = ours(workload("window"), backends.XLA)
 
     def wrong(inputs):
         k = inputs.k
@@ -86,7 +94,7 @@ def test_peers_are_given_the_mask_that_we_are(pattern):
     ids, x = work.segment_ids(), jnp.zeros((1, case.length, 1, 4))
     weights = attnlab.attention_weights(x, x, work.variant, segment_ids=ids)[0, 0]
     np.testing.assert_array_equal(weights > 0, case.sees(index[:, None], index, ids if ids is None else ids[0]))
-    assert jax_worker.prepare(Job(case, "jax.nn", "", ids if ids is None else ids[0].tolist()))()["both_ms"] == 1e3
+    assert jax_worker.prepare(jax_worker.job_of(case, "jax.nn", ""))()["both_ms"] == 1e3
 
 
 def test_the_ratio_is_to_the_fastest_peer_that_ran():
@@ -94,3 +102,52 @@ def test_the_ratio_is_to_the_fastest_peer_that_ran():
     rows = [{"contestant": name, "both_ms": each} for name, each in times.items()]
     row = comparison(Case("case", 1, 1), [*rows, {"contestant": "tokamax", "failure": "out of time"}])
     assert (row["fastest peer"], row["ratio"]) == ("flex", 1.5)
+
+
+def tiny_job(workload, contestant, scratch=""):
+    [case] = [case for case, name in cases.gpu_entries() if (case.name, name) == (workload, contestant)]
+    return jax_worker.job_of(cases.tiny(case), contestant, str(scratch))
+
+
+@pytest.mark.parametrize("workload", ["documents-32k", "train-window1024-32k"])
+def test_the_cudnn_peer_gives_the_right_results(workload, monkeypatch):
+    """Without a GPU, a stand-in answers for cuDNN."""
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(cudnn_stand_in.fused, "check_cudnn_version", lambda: 91900)
+        monkeypatch.setattr(cudnn_stand_in.fused, "check_compute_capability", lambda capability: True)
+    result = jax_worker.prepare(tiny_job(workload, "cudnn"))()
+    assert result.get("both_ms", result.get("step_ms")) == 1e3
+
+
+def test_as_in_training_we_pay_for_cudnns_entropy_on_one_step_in_ten(monkeypatch):
+    monkeypatch.setattr(jax_worker, "backend_of", lambda *_, per_query: backends.XLA if per_query else cudnn.CuDnn())
+    times = [{"forward_ms": 2, "both_ms": 13}, {"forward_ms": 1, "both_ms": 3}]
+    monkeypatch.setattr(jax_worker, "AttentionTrial", lambda *_: mock.Mock(run=lambda: times.pop(0)))
+    result = jax_worker.prepare(tiny_job("causal-4k", cases.AS_IN_TRAINING))()
+    assert result == {"backend": "cudnn", "forward_ms": 1.1, "both_ms": 4}
+
+
+def test_our_training_step_is_timed_as_a_peers_is(tmp_path):
+    (tmp_path / "text.txt").write_text("a few words " * 999)
+    result = jax_worker.prepare(tiny_job("train-causal-4k", cases.OURS, tmp_path))()
+    assert result["step_ms"] == pytest.approx(128e3 / result["tokens_per_second"]) and result["backend"]
+
+
+def test_a_job_that_hangs_gives_the_device_to_the_next(tmp_path):
+    def job(measure, seconds):
+        command = [sys.executable, "-c", f"import time, attnlab.workers as w; w.serve(lambda job: lambda: {measure})"]
+        return run_worker(command, 7, Limits(300, seconds), tmp_path / "lock")
+
+    assert job("time.sleep(1e6)", 0.1).how == "hung" and job("job", 300).result == 7
+
+
+def test_make_gpu_rehearses_from_end_to_end(project, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(os.environ, "JAX_PLATFORMS", "cpu")
+    assert gpu.main(["--rehearse", project[1], f"--out={tmp_path}"]) == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("chosen", "bits per byte", "fastest peer"))
+    training = json.loads((tmp_path / "training.txt").read_text())
+    assert training["steps"] == 2 and 0 < training["bits per byte"] < 9 and training["tokens_per_second"] > 0
+    ours_row, cudnn_row = json.loads((tmp_path / "peers.json").read_text())["attention"]
+    assert ours_row["both_ms"] > 0 and "cuDNN is not detected" in cudnn_row["failure"]
+    assert "Traceback" in (tmp_path / "peers-errors" / "causal-4k-cudnn.txt").read_text()

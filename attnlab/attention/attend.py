@@ -68,9 +68,7 @@ def attend(
 
 
 @jax.jit(static_argnums=(1, 2))
-def evaluate(
-    call: Call, backend: Backend, entropy: bool
-) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
+def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
     def run(call: Call) -> Result:
         if max(call.q.size, call.k.size) > MAX_ELEMENTS:
             raise InputError(f"q {call.q.shape} or k {call.k.shape} has over {MAX_ELEMENTS:,} elements on one device.")

@@ -39,6 +39,9 @@ class Call:
         """What a part's span indexes, with the keys' positions."""
         return part.memory or (self.k, self.v, jnp.broadcast_to(jnp.arange(self.k.shape[1]), self.k.shape[:2]))
 
+    def key_shape(self, part: Part) -> tuple[int, ...]:
+        return (part.memory.k if part.memory else self.k).shape
+
     def visible(self) -> Int[Array, "batch queries"]:
         """How many keys each query sees."""
         spans = (part.rows(self.queries.position) for part in self.parts)

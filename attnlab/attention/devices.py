@@ -29,8 +29,9 @@ class Device:
 
 
 def device_of(x: jax.Array) -> Device:
-    if not isinstance(x, jax.core.Tracer):
-        return _present(next(iter(x.addressable_shards)).device)
+    """Of an array, a tracer, or only a shape."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        return _present(min(x.sharding.addressable_devices, key=lambda device: device.id))
     return _resolve(jax.typeof(x).sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device)
 
 

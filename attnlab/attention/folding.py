@@ -38,7 +38,7 @@ class Folding:
         return Result(self.unfold_queries(result.out), lse, entropy)
 
     def unfold_gradients(self, gradients: Gradients) -> Gradients:
-        keys = self.call.keys_and_values(self.part)[0].shape[1]
+        keys = self.call.key_shape(self.part)[1]
         dk, dv = (self._unfold(x)[:, :keys] for x in (gradients.k, gradients.v))
         return Gradients(self.unfold_queries(gradients.q), dk, dv, gradients.bias)
 

@@ -35,7 +35,7 @@ def mask(call: Call) -> Bool[Array, "batch queries keys"]:
     position = call.queries.position[..., None]
     columns = [jnp.zeros((*position.shape[:2], call.k.shape[1]), bool)]
     for part in call.parts:
-        key = jnp.arange(call.keys_and_values(part)[0].shape[1])
+        key = jnp.arange(call.key_shape(part)[1])
         start, end = (jnp.expand_dims(bound, -1) for bound in (part.start, part.end))
         seen = (key >= start) & (key < end) & ((position - key) % part.step == 0)
         if part.memory is None:

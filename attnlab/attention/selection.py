@@ -49,7 +49,10 @@ class Policy:
     def record(self) -> dict[str, list[str]]:
         """What a later process needs as `preferred` to choose as this one has."""
         by_size = sorted(self.rankings.items(), key=lambda item: len(item[0]))
-        return {**self.preferred, **{str(checks[0].kind): [each.label for each in ranking] for checks, ranking in by_size}}  # type: ignore[dict-item]
+        return {
+            **self.preferred,
+            **{str(checks[0].kind): [each.label for each in ranking] for checks, ranking in by_size},
+        }  # type: ignore[dict-item]
 
 
 _policy = Policy()
@@ -94,7 +97,9 @@ def examine(checks: Iterable[Check]) -> None:
     if _policy.in_children and any(map(_lacks_verdict, fresh)) and fresh[0].device.platform != "tpu":
         with _one_process_at_a_time(fresh[0].device):
             if missing := list(filter(_lacks_verdict, fresh)):
-                logger.info("Checking the attention kernels on %s. This takes under a minute, once.", fresh[0].device.name)
+                logger.info(
+                    "Checking the attention kernels on %s. This takes under a minute, once.", fresh[0].device.name
+                )
                 list(examining.in_children(missing, FIRST_START_SECONDS))
     for check in fresh:
         is_risky = check.backend.is_experimental or (check.backend != XLA and verdicts.has_stalled(check))

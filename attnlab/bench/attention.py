@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from attnlab.attention import selection
 from attnlab.attention.attend import evaluate
-from attnlab.attention.backends import BackendName
+from attnlab.attention.backends import Backend, BackendName
 from attnlab.attention.doctor.trial import Attend, Inputs, Trial
 from attnlab.bench.workloads import Workload
 from attnlab.timing import median_seconds
@@ -15,21 +15,18 @@ from attnlab.training.compiling import memory_bytes
 from attnlab.training.throughput import pair_flops
 
 
-def ours(workload: Workload, backend: BackendName = "auto", entropy: bool = True, per_query: bool = True) -> Attend:
+def backend_of(workload: Workload, requested: BackendName = "auto", per_query: bool = True) -> Backend:
     """Without `per_query`, only each head's mean entropy need be right, as in a training step."""
+    inputs, _ = jax.eval_shape(workload.inputs)
+    return jax.eval_shape(lambda inputs: selection.choose(requested, workload.call(inputs), per_query), inputs)
 
+
+def ours(workload: Workload, backend: Backend, entropy: bool = True) -> Attend:
     def attend(inputs: Inputs) -> tuple[Array, Array | None]:
-        call = workload.call(inputs)
-        out, stats = evaluate(call, selection.choose(backend, call, entropy and per_query), entropy)
+        out, stats = evaluate(workload.call(inputs), backend, entropy)
         return out, stats.entropy if entropy else None
 
     return attend
-
-
-def backend_of(workload: Workload, backend: BackendName = "auto", per_query: bool = True) -> str:
-    """The label of the backend that `ours` runs on."""
-    inputs, _ = jax.eval_shape(workload.inputs)
-    return jax.eval_shape(lambda inputs: selection.choose(backend, workload.call(inputs), per_query), inputs).label
 
 
 class AttentionTrial:

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from attnlab.timing import median_seconds
 from attnlab.data.sources import Source
 from attnlab.data.writer import RECORD, write_tokens
 from attnlab.evaluation.scores import Scorer
@@ -23,6 +22,7 @@ from attnlab.sharding.mesh import make_mesh
 from attnlab.storage.checkpoints import Saver
 from attnlab.storage.runs import Run
 from attnlab.testing import check_matches_reference
+from attnlab.timing import median_seconds
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
 from attnlab.training.loop import Trainer

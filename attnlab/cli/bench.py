@@ -68,10 +68,9 @@ def _workloads(options: argparse.Namespace, on_cpu: bool) -> list[Workload]:
     ]
 
 
-def _time_attention(workload: Workload, backend: BackendName) -> dict[str, Any]:
+def _time_attention(workload: Workload, requested: BackendName) -> dict[str, Any]:
     logger.info("Timing %s at %s tokens.", workload.name, f"{workload.length:,}")
     shape = f"{workload.dtype}[{workload.batch},T,{workload.heads},{workload.dim}]"
-    per_query = backend != "cudnn"
-    timing = AttentionTrial(workload, ours(workload, backend, per_query=per_query)).run()
-    ran = backend_of(workload, backend, per_query)
-    return {"variant": workload.name, "shape": shape, "length": workload.length, "backend": ran, **timing}
+    backend = backend_of(workload, requested, per_query=requested != "cudnn")
+    timing = AttentionTrial(workload, ours(workload, backend)).run()
+    return {"variant": workload.name, "shape": shape, "length": workload.length, "backend": backend.label, **timing}

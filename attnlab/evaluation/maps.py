@@ -85,7 +85,7 @@ def pool(call: Call, stats: Stats, size: int) -> Map:
     counts = jnp.zeros(queries.cells).at[jnp.arange(queries.length) // queries.cell].add(counted)
     for parts in key_groups(call):
         name, cells = ("tokens", size) if parts[0].memory is None else ("summaries", -(-size // 2))
-        keys.append(Axis.pooled(name, call.keys_and_values(parts[0])[0].shape[1], cells))
+        keys.append(Axis.pooled(name, call.key_shape(parts[0])[1], cells))
         sums = [_sum_cells(dataclasses.replace(call, parts=(part,)), stats, queries, keys[-1]) for part in parts]
         panels.append(sum(sums) / jnp.maximum(counts, 1)[:, None])
     return Map(tuple(panels), queries, tuple(keys))

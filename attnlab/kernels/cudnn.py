@@ -131,7 +131,9 @@ class CuDnn:
             by_segment = jnp.full((len(lse) * (self.max_segments or 1), *lse.shape[1:]), _WEIGHTLESS, lse.dtype)
             lse = jnp.where(segments.real[:, None], lse, _WEIGHTLESS)
             lse = by_segment.at[segment, :, place].set(lse.mT, unique_indices=True)
-        return Gradients(*fused._dot_product_attention_bwd_impl(*operands, lse, upstream.out, upstream.d_out, **options))
+        return Gradients(
+            *fused._dot_product_attention_bwd_impl(*operands, lse, upstream.out, upstream.d_out, **options)
+        )
 
     def _arguments(self, problem: Problem, segments: Segments | None) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
         """What both passes take. JAX stands an empty array in for the bias and the page tables."""

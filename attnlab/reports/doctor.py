@@ -35,7 +35,9 @@ def results(device: Device, found: Mapping[Check, Verdict | None]) -> dict[str, 
         "runtime": device.runtime,
         "verdicts": str(verdicts.folder_of(device)),
         "checks": rows,
-        "not_checked": {backend.label: _why_unchecked(backend, found, device) for backend in unused if backend.runs_on(device)},
+        "not_checked": {
+            backend.label: _why_unchecked(backend, found, device) for backend in unused if backend.runs_on(device)
+        },
     }
 
 

@@ -54,7 +54,9 @@ class CompiledStep:
         selection.examine(plan.checks)  # all at once, so that they run side by side
         self.advance = compiled(self.stepper.step)
         _, metrics = self.advance.out_info
-        self.backends: list[Backend] = list(dict.fromkeys(each.backend for each in metrics.heads.values() if each.backend))
+        self.backends: list[Backend] = list(
+            dict.fromkeys(each.backend for each in metrics.heads.values() if each.backend)
+        )
         # Where entropy takes a second pass, only the steps that are logged pay for it.
         is_free = all(backend.exact_entropy for backend in self.backends)
         self.advance_unlogged = self.advance if is_free else compiled(self.stepper.step_without_entropy)

@@ -2,82 +2,120 @@
 
 import argparse
 import concurrent.futures
-import json
 import os
-import subprocess
+import re
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from attnlab.attention import selection
 from attnlab.data.files import standard_library_files
 from attnlab.reports import bench as report
 from attnlab.reports.tables import to_json
-from benchmarks.peers.cases import OURS, TORCH_PEERS, cpu_entries, gpu_entries
-from benchmarks.peers.jax_worker import workload_of
+from attnlab.storage.runs import replace_text
+from attnlab.workers import Limits, run_worker
+from benchmarks.peers import cases
+from benchmarks.peers.cases import AS_IN_TRAINING, OURS, TORCH_PEERS
+from benchmarks.peers.jax_worker import job_of, workload_of
 from benchmarks.peers.jobs import Case, Job
 
 ROOT = Path(__file__).parents[2]
+GPU_LIMITS = Limits(compile_seconds=150, run_seconds=30)
+CPU_LIMITS = Limits(compile_seconds=300, run_seconds=300)
 
 
-def run_job(case: Case, contestant: str, scratch: str, torch_python: str, deadline: float) -> dict[str, Any]:
-    ids = workload_of(case).segment_ids()
-    job = Job(case, contestant, scratch, None if ids is None else ids[0].tolist())
-    python, worker = (torch_python, "torch") if contestant in TORCH_PEERS else (sys.executable, "jax")
-    command, left = [python, "-m", f"benchmarks.peers.{worker}_worker"], max(deadline - time.monotonic(), 0)
-    try:
-        ended = subprocess.run(command, input=job.dumps(), cwd=ROOT, capture_output=True, text=True, timeout=left)
-    except subprocess.TimeoutExpired:
-        result: dict[str, Any] = {"failure": "out of time"}
-    else:  # a contestant that cannot run a workload is a result too
-        reason = (ended.stderr.strip().splitlines() or ["killed"])[-1][:120]
-        result = {"failure": reason} if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
-    print(case.name, contestant, result, file=sys.stderr)
-    return {"workload": case.name, "contestant": contestant, **result}
+def run_job(job: Job, torch_python: str, limits: Limits, deadline: float, errors: Path) -> dict[str, Any]:
+    """A contestant that cannot run a workload is a result too. Its whole error is saved in the folder `errors`."""
+    python, worker = (torch_python, "torch") if job.contestant in TORCH_PEERS else (sys.executable, "jax")
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+    command = [python, "-m", f"benchmarks.peers.{worker}_worker"]
+    ending = run_worker(command, job, limits, Path(job.scratch, "device.lock"), deadline, environment)
+    result = ending.result if ending.how == "finished" else {"failure": f"{ending.how}: {ending.cause[:120]}"}
+    if ending.how != "finished" and ending.stderr:
+        errors.mkdir(exist_ok=True)
+        name = re.sub(r"\W+", "-", f"{job.case.name} {job.contestant}")
+        (errors / f"{name}.txt").write_text(ending.stderr, encoding="utf-8")
+    print(job.case.name, job.contestant, result, file=sys.stderr)
+    return {"workload": job.case.name, "contestant": job.contestant, **result}
 
 
 def comparison(case: Case, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each ratio is the fastest peer's time over ours."""
     times = {row["contestant"]: row.get("both_ms", row.get("step_ms")) for row in rows if "failure" not in row}
     peers = {name: each for name, each in times.items() if not name.startswith(OURS)}
     fastest = min(peers, key=peers.__getitem__, default=None)
-    ratio = peers[fastest] / times[OURS] if fastest and OURS in times else None
-    ours = {"workload": case.name, "attnlab, ms": times.get(OURS)}
-    return {**ours, "fastest peer": fastest, "its ms": peers.get(fastest), "ratio": ratio, "target": case.target}
+
+    def ratio(contestant: str) -> float | None:
+        return peers[fastest] / times[contestant] if fastest and contestant in times else None
+
+    return {
+        "workload": case.name,
+        "attnlab, ms": times.get(OURS),
+        "fastest peer": fastest,
+        "its ms": peers.get(fastest),
+        "ratio": ratio(OURS),
+        **({"ratio as in training": ratio(AS_IN_TRAINING)} if AS_IN_TRAINING in times else {}),
+        "target": case.target,
+    }
 
 
-def main() -> int:
+def summary(entries: Sequence[tuple[Case, str]], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    by_case = {case: [row for row in rows if row["workload"] == case.name] for case, _ in entries}
+    return {
+        "machine": report.machine(),
+        "attention": [row for case, each in by_case.items() if not case.layers for row in each],
+        "training": [row for case, each in by_case.items() if case.layers for row in each],
+        "comparison": [comparison(case, each) for case, each in by_case.items() if each],
+    }
+
+
+def check_our_kernels(entries: Sequence[tuple[Case, str]]) -> None:
+    """Or the workers would each do it, and time the kernels while others use the device."""
+    checks = []
+    for workload in dict.fromkeys(workload_of(case) for case, _ in entries if not case.layers):
+        inputs, _ = jax.eval_shape(workload.inputs)
+        checks += selection.needed_checks("auto", jax.eval_shape(workload.call, inputs))
+    with selection.policy(in_children=True):
+        selection.examine(check for check in checks if not check.backend.is_experimental)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--only", default="", metavar="TEXT", help="the workloads whose names hold this")
     parser.add_argument("--minutes", type=float, default=7.75, help="then stop, and report what there is")
     parser.add_argument("--torch-python", default=sys.executable, metavar="PATH", help="a Python that has torch")
     parser.add_argument("--out", type=Path, default=Path("runs/peers.json"), metavar="FILE")
-    options = parser.parse_args()
+    parser.add_argument("--rehearse", action="store_true", help="the first two jobs of a GPU, at a tiny size")
+    options = parser.parse_args(arguments)
     deadline = time.monotonic() + 60 * options.minutes
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers share the GPU
-    if on_gpu := jax.default_backend() == "gpu":
-        from attnlab.kernels.hopper import CANDIDATES
-    entries = gpu_entries([name for name in CANDIDATES if name != "default"]) if on_gpu else cpu_entries()
+    on_gpu = jax.default_backend() == "gpu"
+    entries = cases.gpu_entries() if on_gpu or options.rehearse else cases.cpu_entries()
     if not (entries := [entry for entry in entries if options.only in entry[0].name]):
         parser.error(f"no workload's name holds {options.only!r}")
+    if options.rehearse:
+        entries = [(cases.tiny(case), contestant) for case, contestant in entries[:2]]
+    check_our_kernels(entries)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    errors = options.out.with_name(f"{options.out.stem}-errors")
     workers = max(min((os.cpu_count() or 1) - 2, 14), 1) if on_gpu else 1
+    rows = []
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(workers) as pool:
         # One long document, since short ones would spare attnlab work that the peers do.
         Path(scratch, "text.txt").write_bytes(b"".join(path.read_bytes() for path in standard_library_files()[:200]))
-        rows = list(pool.map(lambda entry: run_job(*entry, scratch, options.torch_python, deadline), entries))
-    cases = {case: [row for row in rows if row["workload"] == case.name] for case, _ in entries}
-    results = {
-        "machine": report.machine(),
-        "attention": [row for case, each in cases.items() if not case.layers for row in each],
-        "training": [row for case, each in cases.items() if case.layers for row in each],
-        "comparison": [comparison(*item) for item in cases.items()],
-    }
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(to_json(results) + "\n", encoding="utf-8")
-    print(report.as_text({name: each for name, each in results.items() if each}))
-    return int(any("failure" in row and row["contestant"] == OURS for row in rows))
+        settings = options.torch_python, GPU_LIMITS if on_gpu else CPU_LIMITS, deadline, errors
+        running = [pool.submit(run_job, job_of(case, contestant, scratch), *settings) for case, contestant in entries]
+        for ended in concurrent.futures.as_completed(running):
+            rows.append(ended.result())
+            replace_text(options.out, to_json(summary(entries, rows)) + "\n")
+    print(report.as_text({name: each for name, each in summary(entries, rows).items() if each}))
+    failures = [row["failure"] for row in rows if "failure" in row and row["contestant"].startswith(OURS)]
+    return int(any(not failure.startswith("cut short") for failure in failures))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import dataclasses
 from benchmarks.peers.jobs import Case
 
 OURS, WITHOUT_ENTROPY = "attnlab", "attnlab, no entropy"
+AS_IN_TRAINING = "attnlab, as in training"  # each head's entropy on logged steps, for which cuDNN may serve
+JLA, JLA_FUSED = "jax-linear-attention", "jax-linear-attention, fused backward"
 TORCH_PEERS = ("torch", "torch-cudnn", "flex")
 
 _GPU_ATTENTION = [
@@ -37,20 +39,30 @@ def _training(case: Case, target: float | None, **sizes: int) -> Case:
     return dataclasses.replace(case, name=f"train-{case.name}", target=target, **sizes)
 
 
-def gpu_entries(candidates: list[str]) -> list[tuple[Case, str]]:
+def tiny(case: Case) -> Case:
+    """The same paths through the code, at a size for a rehearsal."""
+    sizes = {"length": 2048 if case.packed else 128, "batch": 1, "heads": 2, "kv_heads": case.kv_heads and 1, "dim": 8}
+    model = {"layers": 1, "hidden": 16, "vocabulary": 512} if case.layers else {}
+    return dataclasses.replace(case, window=min(case.window, 32), stride=min(case.stride, 8), **sizes, **model)
+
+
+def gpu_entries() -> list[tuple[Case, str]]:
     """The most telling first, since the run has a deadline."""
     entries = []
+    plain = [case for case in _GPU_ATTENTION if not (case.sinks or case.stride)]  # the others need a mask of their own
     for case in _GPU_ATTENTION:
-        ranges = [] if case.sinks or case.stride else ["cudnn", "tokamax"]
-        entries += [(case, name) for name in (OURS, *ranges, "torch-cudnn" if case.is_dense else "flex")]
+        entries += [
+            (case, name) for name in ([OURS, "cudnn", AS_IN_TRAINING, JLA] if case in plain else [OURS, "flex"])
+        ]
     by_name = {case.name: case for case in _GPU_ATTENTION}
     for name, target in {"causal-4k": 1.2, "causal-32k": 1.2, "window1024-32k": 1.2, "strided128-32k": 4}.items():
         case = _training(by_name[name], target, heads=8, layers=12, hidden=2816, vocabulary=32768)
         peers = ["torch-cudnn" if case.is_dense else "flex", *([] if case.stride else ["cudnn"])]
         entries += [(case, name) for name in (OURS, *peers)]
-    entries += [(case, OURS) for case in _OFF_THE_TABLE]
-    for name in ("causal-32k", "window1024-32k", "window256-32k-d64"):
-        entries += [(by_name[name], each) for each in (WITHOUT_ENTROPY, *(f"{OURS}, {each}" for each in candidates))]
+    entries += [(case, name) for case in plain for name in ("torch-cudnn" if case.is_dense else "flex", "tokamax")]
+    entries += [(case, name) for case in _OFF_THE_TABLE for name in (OURS, "cudnn")]
+    entries += [(by_name[name], WITHOUT_ENTROPY) for name in ("causal-32k", "window1024-32k")]
+    entries += [(case, JLA_FUSED) for case in plain]
     return entries + [(case, "flex") for case in _GPU_ATTENTION if case.is_dense]
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from attnlab.bench.timing import median_seconds
 from attnlab.models.positions import Rope
+from attnlab.timing import median_seconds
 from attnlab.training.compiling import memory_bytes
 from benchmarks.peers.jobs import Case
 

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import attnlab
-from attnlab.bench.attention import AttentionTrial, ours
+from attnlab.bench.attention import AttentionTrial, backend_of, ours
 from attnlab.bench.workloads import Workload
+from attnlab.workers import serve
 from benchmarks.peers import jax_training
-from benchmarks.peers.cases import OURS, WITHOUT_ENTROPY
-from benchmarks.peers.jobs import Case, Job, serve
+from benchmarks.peers.cases import AS_IN_TRAINING, JLA, JLA_FUSED, WITHOUT_ENTROPY
+from benchmarks.peers.jobs import Case, Job
 
 
 def workload_of(case: Case) -> Workload:
@@ -24,6 +25,11 @@ def workload_of(case: Case) -> Workload:
     variant = attnlab.Strided(case.stride) if case.stride else pattern
     sizes = case.batch, case.length, case.heads, case.key_heads, case.dim
     return Workload(case.name, variant, *sizes, case.dtype, case.packed)
+
+
+def job_of(case: Case, contestant: str, scratch: str) -> Job:
+    ids = workload_of(case).segment_ids()
+    return Job(case, contestant, scratch, None if ids is None else ids[0].tolist())
 
 
 def built_in(job: Job, implementation: str) -> Callable:
@@ -39,8 +45,8 @@ def cudnn(job: Job) -> Callable:
         return built_in(job, "cudnn")
     from jax._src.cudnn import fused_attention_stablehlo as fused  # packing has no public entry
 
-    offsets = jnp.array([[*np.unique(job.segment_ids, return_index=True)[1], job.case.length]], jnp.int32)
-    lengths = jnp.diff(offsets)
+    _, starts, lengths = np.unique(job.segment_ids, return_index=True, return_counts=True)
+    offsets, lengths = (np.tile(np.int32(row), (job.case.batch, 1)) for row in ([*starts, -1], lengths))
     packing = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
     mask, scale = fused.MaskType.PADDING_CAUSAL, job.case.dim**-0.5
     return functools.partial(fused.dot_product_attention, **packing, scale=scale, mask_type=mask)
@@ -59,7 +65,42 @@ def tokamax(job: Job) -> Callable:
     return functools.partial(api.IMPLEMENTATIONS["mosaic_gpu"], mask=base.Mask(k_start=first_keys, is_causal=True))
 
 
-PEERS = {"jax.nn": functools.partial(built_in, implementation="xla"), "cudnn": cudnn, "tokamax": tokamax}
+def jla(job: Job, backward: str = "ranged") -> Callable:
+    """Its own kernel. Left to choose, it would call cuDNN, which is timed already."""
+    from jla.ops.mosaic_gpu.attention import flash_attention
+
+    ids = None if job.segment_ids is None else jnp.tile(jnp.asarray(job.segment_ids), (job.case.batch, 1))
+    return functools.partial(
+        flash_attention, segment_ids=ids, sliding_window=job.case.window or None, backward=backward
+    )
+
+
+PEERS = {
+    "jax.nn": functools.partial(built_in, implementation="xla"),
+    "cudnn": cudnn,
+    "tokamax": tokamax,
+    JLA: jla,
+    JLA_FUSED: functools.partial(jla, backward="fused"),
+}
+
+
+def our_attention(workload: Workload, contestant: str) -> Callable[[], dict[str, Any]]:
+    per_query = contestant != AS_IN_TRAINING
+    backend = backend_of(workload, per_query=per_query)
+    logged = AttentionTrial(workload, ours(workload, backend, entropy=contestant != WITHOUT_ENTROPY))
+    if backend.exact_entropy:
+        return lambda: {"backend": backend.label, **logged.run()}
+    unlogged = AttentionTrial(workload, ours(workload, backend, entropy=False))
+    log_every = attnlab.Training().log_every
+
+    def measure() -> dict[str, Any]:
+        seldom, usually = logged.run(), unlogged.run()
+        means = {
+            name: (seldom[name] + (log_every - 1) * usually[name]) / log_every for name in ("forward_ms", "both_ms")
+        }
+        return {"backend": backend.label, **means}
+
+    return measure
 
 
 def our_training(job: Job) -> Callable[[], dict[str, Any]]:
@@ -75,7 +116,7 @@ def our_training(job: Job) -> Callable[[], dict[str, Any]]:
         attnlab.Data(str(Path(job.scratch, "text.txt"))),
         attnlab.Objective(case.length),
         attnlab.Optimizer(1e-4),
-        attnlab.Training(batch_size=case.batch, mesh={"data": 1}),
+        attnlab.Training(batch_size=case.batch, mesh={"data": 1, "context": 1}),
     )
     return TrainingTrial(Plan.of(experiment)).run
 
@@ -87,13 +128,7 @@ def prepare(job: Job) -> Callable[[], dict[str, Any]]:
         if job.case.layers:
             return jax_training.prepare(job.case, attend)
         return AttentionTrial(workload, lambda inputs: (attend(*inputs[:3]), None)).run
-    if job.case.layers:
-        return our_training(job)
-    if job.contestant in (OURS, WITHOUT_ENTROPY):
-        return AttentionTrial(workload, ours(workload, entropy=job.contestant == OURS)).run
-    from attnlab.kernels.hopper import CANDIDATES
-
-    return AttentionTrial(workload, ours(workload, CANDIDATES[job.contestant.removeprefix(f"{OURS}, ")])).run
+    return our_training(job) if job.case.layers else our_attention(workload, job.contestant)
 
 
 if __name__ == "__main__":

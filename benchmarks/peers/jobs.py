@@ -1,12 +1,6 @@
-"""What a worker process is asked, and how workers share one device. It needs neither JAX nor PyTorch."""
+"""What a worker process is asked. It needs neither JAX nor PyTorch."""
 
 import dataclasses
-import fcntl
-import json
-import os
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 
@@ -57,21 +51,3 @@ class Job:
     contestant: str
     scratch: str  # a folder that all jobs share
     segment_ids: list[int] | None = None
-
-    def dumps(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
-
-
-def serve(prepare: Callable[[Job], Callable[[], dict[str, Any]]]) -> None:
-    """Reads a job from standard input and prints its result.
-
-    Workers compile side by side under a shared lock. Timing takes the lock alone, and keeps it until the process has
-    ended and so freed the device's memory.
-    """
-    fields = json.load(sys.stdin)
-    job = Job(**{**fields, "case": Case(**fields["case"])})
-    lock = os.open(Path(job.scratch, "device.lock"), os.O_CREAT | os.O_RDWR)
-    fcntl.flock(lock, fcntl.LOCK_SH)
-    measure = prepare(job)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    print(json.dumps(measure()), flush=True)

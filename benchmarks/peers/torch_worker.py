@@ -10,8 +10,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from attnlab.bench.timing import median_seconds
-from benchmarks.peers.jobs import Case, Job, serve
+from attnlab.timing import median_seconds
+from attnlab.workers import serve
+from benchmarks.peers.jobs import Case, Job
 
 ON_GPU = torch.cuda.is_available()
 

@@ -70,7 +70,7 @@ def _size_reason(call: Call) -> str | None:
     queries //= ways(split.mesh, split.queries)
     padded_dim = max(1 << (head_dim - 1).bit_length(), 64)
     for part in call.parts:
-        _, keys, kv_heads, _ = call.keys_and_values(part)[0].shape
+        _, keys, kv_heads, _ = call.key_shape(part)
         if part.memory is None and keys // ways(split.mesh, split.keys) % part.step == 0:
             keys //= ways(split.mesh, split.keys)
         sequences = batch * math.ceil(queries / sinks.CHUNK) if part.same_start else batch

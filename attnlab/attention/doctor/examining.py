@@ -117,5 +117,7 @@ def _environment(device: Device | None) -> dict[str, str]:
     }
     if device is not None and device.platform == "gpu":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.ordinal or 0] if visible else str(device.ordinal)
+        environment["CUDA_VISIBLE_DEVICES"] = (
+            visible.split(",")[device.ordinal or 0] if visible else str(device.ordinal)
+        )
     return environment

@@ -41,7 +41,7 @@ class CallKind:
     def of(cls, call: Call) -> "CallKind":
         """Lengths are rounded to the nearest of LENGTHS, and windows and strides to a power of 4."""
         _, queries, heads, head_dim = call.q.shape
-        _, keys, kv_heads, _ = call.keys_and_values(call.parts[0])[0].shape
+        _, keys, kv_heads, _ = call.key_shape(call.parts[0])
         length = min(LENGTHS, key=lambda each: abs(math.log(each / keys)))
         pattern, reach = _pattern_and_reach(call)
         return cls(
@@ -63,7 +63,9 @@ class CallKind:
     def call(self, inputs: Inputs) -> Call:
         """The example of this kind."""
         score_mod = _example_score_mod if self.score_mod else None
-        return prepare(inputs.q, inputs.k, inputs.v, self._pattern(), segment_ids=inputs.segment_ids, score_mod=score_mod)
+        return prepare(
+            inputs.q, inputs.k, inputs.v, self._pattern(), segment_ids=inputs.segment_ids, score_mod=score_mod
+        )
 
     def shapes(self, device: Device) -> Inputs:
         """A second sequence shows whether a kernel keeps the sequences apart."""

@@ -34,7 +34,9 @@ def prepare(check: Check) -> Callable[[], Verdict]:
     options = WITHOUT_AUTOTUNING if check.device.platform == "gpu" else None
     trial = Trial(kind.call, attend, shapes, entropy_in_both=backend.exact_entropy, compiler_options=options)
     rng = np.random.default_rng(0)
-    tensors = [rng.standard_normal(x.shape, np.float32).astype(x.dtype) for x in (shapes.q, shapes.k, shapes.v, shapes.q)]
+    tensors = [
+        rng.standard_normal(x.shape, np.float32).astype(x.dtype) for x in (shapes.q, shapes.k, shapes.v, shapes.q)
+    ]
     packings = kind.packings(shapes.q.shape[0])
 
     def measure() -> Verdict:

@@ -21,7 +21,7 @@ _FORMS = {
         name: f"tl.{name}({{0}})"
         for name in ("exp", "exp2", "log", "sqrt", "rsqrt", "abs", "floor", "ceil", "sin", "cos", "erf")
     },
-    **dict.fromkeys(("copy", "stop_gradient"), "{0}"),
+    **dict.fromkeys(("copy", "stop_gradient", "reshard"), "{0}"),  # jnp adds a reshard when it is traced under a mesh
     "neg": "-{0}",
     "not": "~{0}",
     "max": "tl.maximum({0}, {1})",
