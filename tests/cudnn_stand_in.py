@@ -48,7 +48,7 @@ def forward(q, k, v, _bias, *layout, **options):
             total = s.max(axis=-1) + np.log(np.exp(s - s.max(axis=-1, keepdims=True)).sum(axis=-1))
             lse[index, :, : s.shape[1]] = total
             out[:, queries] = np.exp(s - total[..., None]) @ V[:, keys]
-    return [out.swapaxes(0, 1).reshape(q.shape).astype(q.dtype), lse]
+    return [out.swapaxes(0, 1).reshape(q.shape).astype(q.dtype), lse][: 1 + options["is_training"]]
 
 
 def backward(q, k, v, _bias, *rest, **options):

@@ -1,4 +1,4 @@
-"""What would run on accelerators that are not here: which backends serve a call, and that each lowers for its device."""
+"""Accelerators that are not here: which backends serve a call on each, and that each lowers for its device."""
 
 import functools
 import re

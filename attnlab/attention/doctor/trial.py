@@ -63,7 +63,8 @@ class Trial:
             raise AssertionError("the results are not all finite.")
         weight = np.sqrt(visible[:, self.rows, None, None])
         tolerance = 1e-4 if d_out.dtype == jnp.float32 else 1e-2
-        for name, actual in found.items():
+        for name in sorted(found, key=lambda name: name.startswith("forward")):
+            actual = found[name]
             truth = expected[name.removeprefix("forward ")]
             if name.endswith("output"):
                 actual, truth = actual * weight, truth * weight
