@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import sys
 
 import pytest
@@ -231,8 +232,7 @@ if "SLURM_JOB_ID" in os.environ:
 """
 
 
-def test_an_arm_at_its_time_limit_saves_and_goes_on_from_there(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # the sweep would keep SIGTERM for itself
+def test_an_arm_at_its_time_limit_saves_and_goes_on_from_there(cluster, tmp_path):
     (tmp_path / "warned.py").write_text(WARNED)
     flags = [*make_project(tmp_path), f"--import={tmp_path / 'warned.py'}", f"--workdir={tmp_path / 'sweep'}"]
     assert main(["sweep", "--slurm", *flags, *sets("Sweep.seeds=[0]", "Sweep.multiples=[]")]) == 0
@@ -240,3 +240,22 @@ def test_an_arm_at_its_time_limit_saves_and_goes_on_from_there(cluster, tmp_path
     assert "Resuming from step 1 " in next(tmp_path.glob("sweep/logs/*/*.err")).read_text()
     assert cluster.read("calls") == ["requeue 7"] and Run(run).latest_step() == 6
     assert [line["step"] for line in metrics(run)] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.thorough
+def test_an_arm_with_two_tasks_is_one_run(cluster, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    step = (
+        f"JAX_COORDINATOR_ADDRESS={address} JAX_COORDINATOR_BIND_ADDRESS={address} SLURM_STEP_NODELIST=127.0.0.1 "
+        "SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 SLURM_PROCID=$task SLURM_LOCALID=$task"
+    )
+    cluster.install("task", PROGRAMS["srun"].replace("%t/0", "%t/$SLURM_PROCID"))
+    cluster.install("srun", f'for task in 0 1; do {step} task "$@" & done; wait')
+    (tmp_path / "warned.py").write_text(WARNED)
+    flags = [*make_project(tmp_path), f"--import={tmp_path / 'warned.py'}", f"--workdir={tmp_path / 'sweep'}"]
+    settings = sets("Sweep.seeds=[0]", "Sweep.multiples=[]", "MESH={}", "Sweep.slurm={'ntasks_per_node': 2}")
+    assert main(["sweep", "--slurm", *flags, *settings]) == 0
+    assert "on 2 of 2 devices" in next(tmp_path.glob("sweep/logs/*/7_0_log.err")).read_text()
+    assert cluster.read("calls") == ["requeue 7"]
+    assert [line["step"] for line in metrics(tmp_path / "sweep/base/seed_0")] == [1, 2, 3, 4, 5, 6]

@@ -2,9 +2,11 @@ import csv
 import json
 import os
 import re
+import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from attnlab.cli.arms import expand
 from attnlab.cli.config import read_configs
 from attnlab.cli.gin_files import read_flag
 from attnlab.cli.main import main
+from attnlab.progress import console
 
 
 def arms_of(*files, flags=()):
@@ -90,16 +93,33 @@ def project(tmp_path_factory):
     return [*flags, f"--config={folder / 'sweep.gin'}"]
 
 
-def sweep(project, workdir, *flags, **options):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    return start("-m", "attnlab", "sweep", *project, f"--workdir={workdir}", *flags, env=environment, **options)
+class InThisProcess:
+    """In place of `LocalQueue`, to spare starting a process for each job."""
+
+    slots = (None,)
+
+    def __init__(self, logs):
+        pass
+
+    def submit(self, job, slot):
+        return mock.Mock(**{"results.return_value": [job()]})
+
+
+def sweep(project, workdir, *flags):
+    """Gives the exit status and the log."""
+    with (
+        mock.patch.object(jobs, "LocalQueue", InThisProcess),
+        mock.patch.object(console, "print") as log,
+    ):
+        status = main(["sweep", *project, f"--workdir={workdir}", *flags])
+    return status, "\n".join(str(call.args) for call in log.call_args_list)
 
 
 @pytest.fixture(scope="module")
 def finished(project, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    process = sweep(project, folder)
-    assert "diverges, seed 1: FAILED: Training diverged" in process.communicate()[1] and process.returncode == 1
+    status, log = sweep(project, folder)
+    assert "diverges, seed 1: FAILED: Training diverged" in log and status == 1
     return folder
 
 
@@ -142,15 +162,18 @@ def test_the_report_shows_names_as_text_and_needs_no_network(finished, page):  #
 
 def test_a_sweep_killed_half_way_gives_the_same_scores(project, finished, tmp_path):
     only_good = f"--set=Sweep.overlays=['{project[0].removeprefix('--config=').replace('tiny', ODD_NAME)}']"
-    process = sweep(project, tmp_path, only_good, start_new_session=True)
+    first_run = next(finished.glob("*/seed_0/result.json")).parent
+    shutil.copytree(first_run, tmp_path / first_run.relative_to(finished))
+    command = ["-m", "attnlab", "sweep", *project, f"--workdir={tmp_path}", only_good]
+    process = start(*command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, start_new_session=True)
     while not any(len(metrics(run)) >= 11 for run in tmp_path.glob("*/seed_1")):
         assert process.poll() is None, process.stderr.read()
-        time.sleep(0.005)
+        time.sleep(0.02)
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     assert len(results(tmp_path)) == 1
-    again = sweep(project, tmp_path, only_good)
-    assert "[1/1]" in again.communicate()[1] and again.returncode == 0
+    status, log = sweep(project, tmp_path, only_good)
+    assert "[1/1]" in log and status == 0
     for name in ("bits_per_byte", "entropy_bits", "curves"):
         assert [result[name] for result in results(tmp_path)] == [result[name] for result in results(finished)]
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -36,9 +37,8 @@ def run(options: argparse.Namespace) -> int:
         return 0
     logger.info("%s\n", listing)
     pending, failures = [index for index, job in enumerate(jobs) if job.result() is None], {}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs are cancelled too
     ended = run_jobs([jobs[index] for index in pending], workdir / "logs", sweep.slurm if options.slurm else None)
-    with Run(workdir).locked(), contextlib.closing(ended):  # type: ignore[type-var]
+    with _interrupted_by_sigterm(), Run(workdir).locked(), contextlib.closing(ended):  # type: ignore[type-var]
         for count, (place, failure) in enumerate(ended, 1):
             index = pending[place]
             failures[index], result = failure, jobs[index].result()
@@ -51,6 +51,16 @@ def run(options: argparse.Namespace) -> int:
         print(write_report(workdir, outcomes))
     logger.info("\nThe report: %s", workdir / "report.html")
     return int(any(outcome.result is None for outcome in outcomes))
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """As by Ctrl-C, so that the jobs are cancelled too."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _job(sweep: Sweep, arm: Arm, workdir: Path) -> Job:
