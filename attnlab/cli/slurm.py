@@ -117,7 +117,8 @@ def _defaults(asked: Mapping[str, Any]) -> dict[str, Any]:
     """Slurm refuses a job that asks for one resource in two ways. It also reads variables such as SBATCH_GRES."""
     variables = (name for name in os.environ if name.startswith("SBATCH_"))
     asked = {name.removeprefix("SBATCH_").lower(): os.environ[name] for name in variables} | dict(asked)
-    defaults: dict[str, Any] = {"job_name": "attnlab", "signal_delay_s": min(WARNING_SECONDS, asked["time"] * 60 // 4)}
+    warning_seconds = min(WARNING_SECONDS, int(asked["time"]) * 60 // 4)
+    defaults: dict[str, Any] = {"job_name": "attnlab", "signal_delay_s": warning_seconds}
     generic_resources = f"{asked.get('gres')},{asked.get('tres_per_task')}"
     if asked.keys().isdisjoint(_GPU_COUNTS) and not any(kind in generic_resources for kind in ("gpu", "mps", "shard")):
         defaults["gpus_per_node"] = asked.get("ntasks_per_node") or 1

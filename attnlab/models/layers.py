@@ -78,7 +78,7 @@ class Mlp(nnx.Module):
         def in_chunks(weights: dict, own: Array) -> Array:
             return chunks.join(chunks.transform_each(transform, weights, chunks.cut(own, count)), length)
 
-        return on_own_tokens(in_chunks, nnx.to_pure_dict(state), self.up.dtype, x)
+        return on_own_tokens(in_chunks, nnx.to_pure_dict(state), self.up.dtype or x.dtype, x)
 
     def _transform(self, x: Array) -> Array:
         hidden = jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x)
