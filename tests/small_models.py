@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from grids import grid
 
 import attnlab
 from attnlab import Causal, Dilated, Linformer, Model, Perceiver, Prefix, Strided, TopK, Window
@@ -20,6 +21,21 @@ CAUSAL = [
     Linformer(2, chunk=4, window=5),
     Perceiver(20),
 ]
+# RoPE and ALiBi act inside attention, so they go with the variants whose keys or queries have positions of their own.
+CAUSAL_VARIANTS = grid(
+    CAUSAL,
+    POSITIONS,
+    chosen=[
+        "Causal-Sinusoidal",
+        "Window-Rope",
+        "Strided-NoPositions",
+        "Dilated-Alibi",
+        "Prefix-Learned",
+        "TopK-Alibi",
+        "Linformer-Rope",
+        "Perceiver-Rope",
+    ],
+)
 
 
 def small(**settings):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import PALLAS
-from small_models import CAUSAL, POSITIONS, randomised, small
+from small_models import CAUSAL_VARIANTS, randomised, small
 
 import attnlab
 from attnlab import Alibi, Causal, Dilated, Linformer, Perceiver, Prefix, Rope, Strided, Window
@@ -64,9 +64,7 @@ def assert_cache_agrees(model, lengths=(3, 4, 5, 11), steps=12, atol=1e-4, **opt
     np.testing.assert_allclose(actual, uncached_logits(model, lengths, steps), atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("positions", POSITIONS, ids=lambda x: type(x).__name__)
-@pytest.mark.parametrize("attention", CAUSAL, ids=lambda x: type(x).__name__)
-@pytest.mark.sampled(4)
+@pytest.mark.parametrize(("attention", "positions"), CAUSAL_VARIANTS)
 def test_every_variant_and_position_encoding(attention, positions):
     layers = 2 if isinstance(attention, Perceiver | Prefix) else 1
     assert_cache_agrees(randomised(small(attention=attention, positions=positions, layers=layers, kv_heads=1)))

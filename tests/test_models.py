@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import truth
 from flax import nnx
-from small_models import CAUSAL, POSITIONS, randomised, small
+from grids import grid
+from small_models import CAUSAL_VARIANTS, randomised, small
 
 import attnlab
 from attnlab import (
@@ -30,11 +31,14 @@ from attnlab.models.build import abstract_model, count_parameters
 from attnlab.models.positions import AlibiScores
 
 TWO_SIDED = [Full(), Window(5, causal=False), Strided(4, causal=False), Linformer(6, causal=False), Perceiver(6)]
+ENCODER_VARIANTS = grid(
+    TWO_SIDED,
+    [Learned(), Rope()],
+    chosen=["Full-Learned", "Window-Rope", "Strided-Learned", "Linformer-Learned", "Perceiver-Rope"],
+)
 
 
-@pytest.mark.parametrize("positions", POSITIONS, ids=lambda x: type(x).__name__)
-@pytest.mark.parametrize("attention", CAUSAL, ids=lambda x: type(x).__name__)
-@pytest.mark.sampled(4)
+@pytest.mark.parametrize(("attention", "positions"), CAUSAL_VARIANTS)
 def test_causal_variants_leak_neither_the_future_nor_other_documents(attention, positions):
     layers = 2 if isinstance(attention, Perceiver) else 1
     model = randomised(small(attention=attention, positions=positions, layers=layers))
@@ -42,9 +46,7 @@ def test_causal_variants_leak_neither_the_future_nor_other_documents(attention, 
     testing.check_no_document_leak(model, 24)
 
 
-@pytest.mark.parametrize("positions", [Learned(), Rope()], ids=lambda x: type(x).__name__)
-@pytest.mark.parametrize("attention", TWO_SIDED, ids=lambda x: type(x).__name__)
-@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("attention", "positions"), ENCODER_VARIANTS)
 def test_encoders_keep_documents_apart(attention, positions):
     layers = 3 if isinstance(attention, Perceiver) else 1
     testing.check_no_document_leak(

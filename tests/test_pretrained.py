@@ -41,8 +41,9 @@ def test_random_models_that_transformers_wrote(family):
     np.testing.assert_array_equal(greedy[0], answers["greedy"])
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.thorough)]
+)
 def test_real_models(name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     try:
