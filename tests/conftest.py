@@ -2,11 +2,14 @@ import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # Before JAX is imported. Subprocesses inherit these.
-_cache = tempfile.TemporaryDirectory(prefix="attnlab-tests-")
-os.environ["ATTNLAB_CACHE"] = _cache.name
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_cache.name, "compiled"))  # shared by all workers
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit the folder too, so they share tokens, programs and runs
+    _cache = tempfile.TemporaryDirectory(prefix="attnlab-tests-")
+    os.environ["ATTNLAB_CACHE"] = _cache.name
+SHARED = Path(os.environ["ATTNLAB_CACHE"])
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(SHARED / "compiled"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -21,16 +24,38 @@ os.environ.setdefault(
 )
 gc.set_threshold(100_000, 20, 100)  # tracing allocates many objects, and Python's default scans them far too often
 
+import filelock  # noqa: E402
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
-from runs import make_project, train  # noqa: E402
+from runs import make_project, project_flags, train  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() != "gpu":
     os.environ["TRITON_INTERPRET"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A worker takes one file at a time. These go first, so that short files are left to even out the workers at the end.
+SLOWEST_FILES = [
+    "test_backends.py",
+    "test_training.py",
+    "test_docs.py",
+    "test_sharding.py",
+    "test_context.py",
+    "test_sweeps.py",
+    "test_hosts.py",
+    "test_models.py",
+    "test_attend.py",
+    "test_cache.py",
+    "test_stored_runs.py",
+    "test_faults.py",
+    "test_bench.py",
+    "test_pretrained.py",
+    "test_evaluation.py",
+    "test_packaging.py",
+    "test_tuning.py",
+]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -40,15 +65,20 @@ def free_compiled_programs():
 
 
 @pytest.fixture(scope="session")
-def project(tmp_path_factory):
-    return make_project(tmp_path_factory.mktemp("project"))
+def project():
+    """The flags that name a tiny config and a few documents. The first worker that needs them writes them."""
+    folder = SHARED / "project"
+    with filelock.FileLock(SHARED / "project.lock"):
+        return project_flags(folder) if folder.exists() else make_project(folder)
 
 
 @pytest.fixture(scope="session")
-def finished(project, tmp_path_factory):
-    """A run of that project, with checkpoints at steps 2, 4 and 6."""
-    folder = tmp_path_factory.mktemp("finished")
-    assert train(project, folder) == 0
+def finished(project):
+    """A run of that project, with checkpoints at steps 2, 4 and 6. All workers share it, so change only a `copy`."""
+    folder = SHARED / "finished"
+    with filelock.FileLock(SHARED / "finished.lock"):
+        if not folder.exists():
+            assert train(project, folder) == 0
     return folder
 
 
@@ -62,6 +92,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    ranks = {name: rank for rank, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
     if not config.getoption("--thorough"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]

@@ -36,6 +36,10 @@ def make_project(folder):
             " ".join(rng.choice(["ant", "bee", "cat", "dog"], 20 + 5 * index))
         )
     (folder / "tiny.gin").write_text(TINY)
+    return project_flags(folder)
+
+
+def project_flags(folder):
     return [f"--config={folder / 'tiny.gin'}", f"--data={folder / 'texts'}"]
 
 

@@ -123,23 +123,16 @@ def test_profile_divergence():
     assert reach.profile_divergence(ours, theirs.repeat(2, axis=0))["kl_bits_by_layer"] is None
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    assert train(make_project(folder), folder / "run") == 0
-    return folder / "run"
-
-
-def test_the_command_prints_tables_and_writes_plots(run, tmp_path, capsys):
+def test_the_command_prints_tables_and_writes_plots(finished, tmp_path, capsys):
     flags = [
         "--heads",
         "--extrapolate",
         "--rope-scaling=yarn",
-        f"--compare={run}",
+        f"--compare={finished}",
         f"--plots={tmp_path}",
         "--batch-size=3",
     ]
-    assert main(["eval", f"--model={run}", *flags]) == 0
+    assert main(["eval", f"--model={finished}", *flags]) == 0
     printed = capsys.readouterr().out
     assert all(
         title in printed
@@ -153,15 +146,15 @@ def test_the_command_prints_tables_and_writes_plots(run, tmp_path, capsys):
     }
 
 
-def test_flags_change_the_attention_but_never_the_weights(run, capsys):
-    narrow = evaluate(capsys, run, "--set=Model.attention=@Window()", "--set=Window.size=2")
-    assert np.max(narrow["entropy_bits"]) <= 1 < np.min(evaluate(capsys, run)["entropy_bits"])
+def test_flags_change_the_attention_but_never_the_weights(finished, capsys):
+    narrow = evaluate(capsys, finished, "--set=Model.attention=@Window()", "--set=Window.size=2")
+    assert np.max(narrow["entropy_bits"]) <= 1 < np.min(evaluate(capsys, finished)["entropy_bits"])
     for flag, cause in (
         ("--set=Model.width=32", "other weights"),
         ("--set=STEPS=3", "nothing in this run reads"),
         ("--stride=99", "1 to 32"),
     ):
-        assert main(["eval", f"--model={run}", flag]) == 1 and cause in capsys.readouterr().err
+        assert main(["eval", f"--model={finished}", flag]) == 1 and cause in capsys.readouterr().err
 
 
 def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
