@@ -77,10 +77,11 @@ def fails_clearly(process, *words):
 
 @pytest.mark.parametrize(("room", "cause"), [(100, "Cannot write in"), (20_000, "Saving a checkpoint")])
 def test_a_full_disk(project, finished, copy, room, cause):
-    """A limit on each file's size stands in for one."""
+    """A limit on each file's size stands in for one. Without -B, Python would leave truncated bytecode files behind."""
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
-    command = ["-c", f"{limit}; import attnlab.__main__", "train", *project, f"--workdir={copy}", "--set=STEPS=8"]
-    fails_clearly(start(*command, "--set=CHECKPOINT_EVERY=1"), cause, str(copy), "File too large")
+    flags = [*project, f"--workdir={copy}", "--set=STEPS=8", "--set=CHECKPOINT_EVERY=1"]
+    process = start("-B", "-c", f"{limit}; import attnlab.__main__", "train", *flags)
+    fails_clearly(process, cause, str(copy), "File too large")
     np.testing.assert_equal(weights(copy), weights(finished))
     assert train(project, copy, "STEPS=8") == 0 and [step for step, _ in losses(copy)] == list(range(1, 9))
 
