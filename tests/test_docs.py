@@ -19,6 +19,7 @@ from attnlab.cli.config import KINDS, Config, read_configs
 from attnlab.cli.main import main, parser
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.storage.descriptions import parameters
+from attnlab.training import loop
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "".join(page.read_text() for page in PAGES)
@@ -56,7 +57,9 @@ def workspace(tmp_path_factory):
         gpt2 = dataclasses.replace(llama, positions=attnlab.Learned(), norm="layer", activation="gelu", bias=True)
         for name, model in (("HuggingFaceTB/SmolLM2-135M", llama), ("openai-community/gpt2", gpt2)):
             attnlab.export(attnlab.build_model(model), load_tokenizer("bytes"), name)
-        assert train(project, "stored/first", "STEPS=2") == 0
+        # These are the manual's usual settings, so its commands find their programs in the compilation cache.
+        usual = ["--config=configs/quickstart.gin", "--config=small.gin", "--config=narrow.gin", "--data=my_texts"]
+        assert train(usual, "stored/first") == 0
         pairs = [project[0], "--data=pairs.jsonl"]
         assert train(pairs, "stored/translator", "STEPS=2", "Model.shape=encoder_decoder") == 0
     return folder
@@ -75,6 +78,14 @@ def shrunk(arguments):
     return {"sweep": ["--config=narrow.gin", "--dry-run"], "eval": ["--tokens=64", "--batch-size=2"]}.get(command, [])
 
 
+def train_shrunk(experiment, workdir):
+    """Stands in for `attnlab.train`, at the sizes that the commands get."""
+    model = dataclasses.replace(experiment.model, width=16, heads=2)
+    objective = dataclasses.replace(experiment.objective, seq_len=32)
+    training = dataclasses.replace(experiment.training, steps=2, mesh={"data": 1}, validation_tokens=64)
+    loop.train(dataclasses.replace(experiment, model=model, objective=objective, training=training), workdir)
+
+
 def run_line(line):
     arguments = shlex.split(re.sub(r"^python (train|eval)\.py", r"attnlab \1", line), comments=True)
     if arguments[0] == "attnlab":
@@ -89,6 +100,8 @@ def run_line(line):
 def test_commands_and_examples_run(page, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     monkeypatch.syspath_prepend(workspace)
+    assert attnlab.train is loop.train
+    monkeypatch.setattr(attnlab, "train", train_shrunk)
     for name in ("runs", "hf_model"):
         shutil.rmtree(name, ignore_errors=True)
     if not re.search(r"--workdir=runs/first", page.read_text()):

@@ -13,7 +13,8 @@ def test_the_wheel_trains_away_from_the_checkout_and_prints_only_its_own_lines(t
     assert start("-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}").wait() == 0
     [wheel], site = tmp_path.glob("*.whl"), tmp_path / "site"
     assert start("-m", "pip", "install", "--no-deps", "--no-index", f"--target={site}", wheel).wait() == 0
-    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    # The other tests trade XLA's optimisations for compile time. This one compiles as a user's run does.
+    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "XLA_FLAGS": ""}}
     where = "from attnlab.cli.gin_files import SHIPPED; print(SHIPPED)"
     assert subprocess.check_output([sys.executable, "-c", where], text=True, **away).strip() == str(site / "attnlab")
     small = sets("STEPS=2", "Model.layers=1", "Training.validation_tokens=256", "MESH={'data': 1}")

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import os
 import shutil
@@ -194,8 +195,7 @@ def test_full_logits_never_exist():
     assert compiled.memory_analysis().temp_size_in_bytes < 65_536 * 50_000 * 4 / 10
 
 
-@pytest.mark.parametrize("overlay", ["linformer", "perceiver"])
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("overlay", ["linformer", pytest.param("perceiver", marks=pytest.mark.thorough)])
 def test_encoders_train_and_are_scored(project, tmp_path, capsys, overlay):
     flags = ["--config=configs/encoder.gin", *project, f"--config=configs/attention/{overlay}.gin"]
     assert train(flags, tmp_path, "Model.layers=2", "STEPS=12", "CHECKPOINT_EVERY=12") == 0
@@ -222,7 +222,13 @@ def test_an_encoder_decoder_learns_pairs_that_need_the_source(project, tmp_path,
 
 
 @pytest.mark.parametrize(("attention", "pairs"), [("None", 32 * 33 // 2), ("@Window()", 1 + 2 + 3 + 29 * 4)])
-def test_mfu_counts_weights_and_visible_pairs(attention, pairs, tmp_path):
+def test_mfu_counts_weights_and_visible_pairs(attention, pairs, tmp_path, monkeypatch):
+    # The last step validates, and a trace of every Python call in compiling that takes longer than the whole run.
+    without_python_calls = jax.profiler.ProfileOptions()
+    without_python_calls.python_tracer_level = 0
+    monkeypatch.setattr(
+        "jax.profiler.trace", functools.partial(jax.profiler.trace, profiler_options=without_python_calls)
+    )
     project = make_project(tmp_path)[:1]
     window = ["Window.size=4"] * (attention != "None")
     bindings = [
