@@ -11,7 +11,7 @@ import shutil
 import sys
 
 import pytest
-from runs import ROOT, make_project, sets, train
+from runs import ROOT, make_project, sets
 
 import attnlab
 from attnlab.cli.arms import Sweep
@@ -43,7 +43,7 @@ def blocks(page):
 def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     with contextlib.chdir(folder):
-        project = make_project(folder)
+        make_project(folder)
         for name in ("my_texts", "other_texts", "books/train", "books/valid"):
             shutil.copytree("texts", name)
         for name in ("book.txt", "chapter.txt", "long.txt"):
@@ -57,11 +57,9 @@ def workspace(tmp_path_factory):
         gpt2 = dataclasses.replace(llama, positions=attnlab.Learned(), norm="layer", activation="gelu", bias=True)
         for name, model in (("HuggingFaceTB/SmolLM2-135M", llama), ("openai-community/gpt2", gpt2)):
             attnlab.export(attnlab.build_model(model), load_tokenizer("bytes"), name)
-        # These are the manual's usual settings, so its commands find their programs in the compilation cache.
-        usual = ["--config=configs/quickstart.gin", "--config=small.gin", "--config=narrow.gin", "--data=my_texts"]
-        assert train(usual, "stored/first") == 0
-        pairs = [project[0], "--data=pairs.jsonl"]
-        assert train(pairs, "stored/translator", "STEPS=2", "Model.shape=encoder_decoder") == 0
+        # The manual shows these two commands too, so their programs are compiled once and then found in the cache.
+        run_line("attnlab train --config=configs/quickstart.gin --data=my_texts --workdir=stored/first")
+        run_line("attnlab train --config=configs/encoder_decoder.gin --data=pairs.jsonl --workdir=stored/translator")
     return folder
 
 
