@@ -1,8 +1,9 @@
 PYTHON ?= python3.12
+CUDA_EXTRA ?= cuda
 BIN := .venv/bin
 PACKAGES := --quiet --requirement requirements.txt --editable .
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint gpu
 
 install: .venv/installed
 
@@ -25,3 +26,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# GPU_PYTHON names a Python that has attnlab's packages already. Without it, they are installed here with CUDA's.
+gpu: $(if $(GPU_PYTHON),,.venv/installed-$(CUDA_EXTRA))
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(if $(DATA),--data="$(DATA)") $(if $(TORCH_PYTHON),--torch-python="$(TORCH_PYTHON)")
+
+.venv/installed-$(CUDA_EXTRA): .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable ".[$(CUDA_EXTRA),peers]"
+	touch $@

@@ -36,6 +36,11 @@ class Ending(NamedTuple):
     stderr: str = ""
 
 
+def usable_cores() -> int:
+    """A Slurm job may use only some of its host's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def run_worker(
     command: Sequence[str],
     job: Any,

@@ -268,3 +268,20 @@ def test_a_tpu_is_examined_once_before_the_command_takes_it(monkeypatch, tmp_pat
                 pass
     [call] = in_children.call_args_list
     assert [check.backend.label for check in call.args[0]] == ["pallas", "xla"]
+
+
+def test_a_sweep_leaves_the_type_to_its_jobs_until_one_arm_has_begun(project, finished, tmp_path):
+    """Its own process runs on the CPU, whose float32 must not reach a GPU's job, even from a pretrained model."""
+
+    def jobs(*flags):
+        with mock.patch("attnlab.cli.sweep.run_jobs", side_effect=KeyboardInterrupt) as run_jobs:
+            assert (
+                main(["sweep", *project, "--set=Sweep.seeds=[0, 1]", f"--workdir={tmp_path / 'sweep'}", *flags]) == 130
+            )
+        return run_jobs.call_args.args[0]
+
+    attnlab.export(*attnlab.load(finished), tmp_path / "pretrained")
+    for job in jobs(f"--model={tmp_path / 'pretrained'}"):
+        assert "Model.dtype = 'auto'" in job.config and job.dtype == "auto"
+    shutil.copytree(finished, tmp_path / "sweep" / "base" / "seed_0")
+    assert [job.dtype for job in jobs()] == ["float32", "float32"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class Device:
 def device_of(x: jax.Array) -> Device:
     """Of an array, a tracer, or only a shape."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-        return _present(min(x.sharding.addressable_devices, key=lambda device: device.id))
+        return _present(min(x.sharding.addressable_devices, key=operator.attrgetter("id")))
     return _resolve(jax.typeof(x).sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device)
 
 

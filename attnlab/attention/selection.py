@@ -48,11 +48,10 @@ class Policy:
 
     def record(self) -> dict[str, list[str]]:
         """What a later process needs as `preferred` to choose as this one has."""
-        by_size = sorted(self.rankings.items(), key=lambda item: len(item[0]))
-        return {
-            **self.preferred,
-            **{str(checks[0].kind): [each.label for each in ranking] for checks, ranking in by_size},
-        }  # type: ignore[dict-item]
+        record = {kind: list(labels) for kind, labels in self.preferred.items()}
+        for checks in sorted(self.rankings, key=len):  # where a kind has several rankings, the fullest is kept
+            record[str(checks[0].kind)] = [backend.label for backend in self.rankings[checks]]
+        return record
 
 
 _policy = Policy()
@@ -188,10 +187,9 @@ def _agreed(candidates: list[Backend], ranking: list[Backend]) -> list[Backend]:
 
 
 def _failure(check: Check) -> str | None:
-    verdict = verdicts.recall(check)
-    if verdict is None and not check.backend.is_experimental:
-        verdict = Verdict("unfinished", "it has hung or crashed on another kind of call")
-    if verdict is None or verdict.outcome == "passed":
+    """What the user is told. It is no news that an experimental tuning has not been tried."""
+    verdict = verdicts.recall(check) or Verdict("unfinished", "it has hung or crashed on another kind of call")
+    if verdict.outcome == "passed" or (verdict.outcome == "unfinished" and check.backend.is_experimental):
         return None
     return f"The {check.backend.label} backend {_IN_WORDS[verdict.outcome]} ({check.kind}): {verdict.cause}."
 

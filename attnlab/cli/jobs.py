@@ -29,6 +29,7 @@ class Job:
     config: str
     modules: list[str]
     scoring: dict[str, Any]
+    dtype: str = "auto"  # for a config that leaves the type open
 
     @property
     def result_file(self) -> Path:
@@ -48,17 +49,17 @@ class Job:
             try:
                 if self.result() is None:
                     from attnlab.cli.cluster import leaving_on_failure
+                    from attnlab.cli.kernels import checked_in_children
+                    from attnlab.cli.process import set_up
 
-                    with leaving_on_failure():
+                    set_up()
+                    with leaving_on_failure(), checked_in_children():
                         self._run()
             except (InputError, OSError) as error:
                 return str(error)
         return None
 
     def _run(self) -> None:
-        from attnlab.cli.process import set_up
-
-        set_up()
         from attnlab.cli.cluster import join_hosts
         from attnlab.cli.config import Config, read_configs
         from attnlab.cli.gin_files import import_module
@@ -74,6 +75,7 @@ class Job:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.gin").write_text(self.config, encoding="utf-8")
             experiment = Config([*modules, *read_configs([Path(scratch, "config.gin")])]).experiment()
+        experiment = experiment.defaulting_to(self.dtype)
         train(experiment, self.folder, self.config)
         hosts.wait_for_all("the run's files are written")
         result = measure_run(Run(self.folder), experiment, **self.scoring)

@@ -26,7 +26,10 @@ def run(options: argparse.Namespace) -> int:
     jax.config.update("jax_platforms", "cpu")  # this process only checks and reports; accelerators are the jobs'
     sweep, arms = expand(read_configs(options.config), flag_statements(options))
     workdir = Path(options.workdir or default_workdir(options)).expanduser()
-    jobs = [_job(sweep, arm, workdir) for arm in arms]
+    # Each job chooses the type that suits its device. But once one arm has begun, the others follow it, to be fair.
+    stored = (Run(workdir / arm.folder).dtype() for arm in arms if arm.experiment.model.dtype == "auto")
+    dtype = next((each for each in stored if each != "auto"), "auto")
+    jobs = [_job(sweep, arm, workdir, dtype) for arm in arms]
     rows = [
         [arm.name, arm.seed, _check(arm, job), _state(job), str(workdir / arm.folder)]
         for arm, job in zip(arms, jobs, strict=True)
@@ -63,7 +66,7 @@ def _interrupted_by_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _job(sweep: Sweep, arm: Arm, workdir: Path) -> Job:
+def _job(sweep: Sweep, arm: Arm, workdir: Path, dtype: str) -> Job:
     scoring = {
         "score_tokens": sweep.score_tokens,
         "sample_tokens": sweep.sample_tokens,
@@ -73,7 +76,7 @@ def _job(sweep: Sweep, arm: Arm, workdir: Path) -> Job:
         str(module.__file__) if "." not in module.__name__ and not hasattr(module, "__path__") else module.__name__
         for module in arm.config.modules
     ]
-    return Job(workdir.resolve() / arm.folder, arm.config.text(), files, scoring)
+    return Job(workdir.resolve() / arm.folder, arm.config.text(), files, scoring, dtype)
 
 
 def _check(arm: Arm, job: Job) -> int:
@@ -81,7 +84,7 @@ def _check(arm: Arm, job: Job) -> int:
     if arm.experiment.training.checkpoint_folder:
         raise InputError("Training.checkpoint_folder is for one run, and a sweep's runs cannot share it.")
     try:
-        plan, folder = Plan.of(arm.experiment), Run(job.folder)
+        plan, folder = Plan.of(arm.experiment.defaulting_to(job.dtype)), Run(job.folder)
         plan.require_same_run(folder)
     except InputError as error:
         raise InputError(f"Arm {arm.name}: {error}") from error

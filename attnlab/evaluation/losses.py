@@ -28,8 +28,9 @@ def read_batch(
 ) -> tuple[Output, Targets, Bool[Array, "batch length"]]:
     """The model's output, with the targets that it lines up with and which of them count. Takes `read`'s options."""
     tokens, segment_ids, targets, scored = (jnp.asarray(x) for x in batch[:4])
-    source = {} if batch.source is None else {"source": batch.source, "source_segment_ids": batch.source_segment_ids}
-    output = model.read(tokens, segment_ids, key=key, **source, **options)
+    if batch.source is not None:
+        options |= {"source": batch.source, "source_segment_ids": batch.source_segment_ids}
+    output = model.read(tokens, segment_ids, key=key, **options)
     if prefix := model.config.unscored_prefix:
         scored &= positions_in_documents(segment_ids) >= prefix
     outputs = output.hidden.shape[1]

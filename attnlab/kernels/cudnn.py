@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as fused
@@ -116,7 +115,8 @@ class CuDnn:
 
     def _forward(self, problem: Problem, segments: Segments | None) -> tuple[Array, PerQuery]:
         operands, options = self._arguments(problem, segments)
-        out, lse = fused._dot_product_attention_fwd_impl(*operands, **options, is_training=True)
+        options["is_training"] = True  # which makes it return the log-sum-exp
+        out, lse = fused._dot_product_attention_fwd_impl(*operands, **options)
         if segments is None:
             return out, lse * LOG2_E
         segment, place = segments.index()
@@ -131,11 +131,10 @@ class CuDnn:
             by_segment = jnp.full((len(lse) * (self.max_segments or 1), *lse.shape[1:]), _WEIGHTLESS, lse.dtype)
             lse = jnp.where(segments.real[:, None], lse, _WEIGHTLESS)
             lse = by_segment.at[segment, :, place].set(lse.mT, unique_indices=True)
-        return Gradients(
-            *fused._dot_product_attention_bwd_impl(*operands, lse, upstream.out, upstream.d_out, **options)
-        )
+        operands += (lse, upstream.out, upstream.d_out)
+        return Gradients(*fused._dot_product_attention_bwd_impl(*operands, **options))
 
-    def _arguments(self, problem: Problem, segments: Segments | None) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+    def _arguments(self, problem: Problem, segments: Segments | None) -> tuple[Any, dict[str, Any]]:
         """What both passes take. JAX stands an empty array in for the bias and the page tables."""
         unused = jnp.zeros(0, problem.q.dtype)
         if segments is None:

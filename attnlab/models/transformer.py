@@ -32,8 +32,8 @@ class Transformer(nnx.Module):
         self, tokens: Int[Array, "batch length"], segment_ids: Int[Array, "batch length"] | None = None, **options: Any
     ) -> Float[Array, "batch outputs vocabulary"]:
         """Float32 logits. Takes the options of `read`."""
-        output = self.read(tokens, segment_ids, **{"per_query_entropy": False} | options)
-        return logits(output.hidden, self.vocabulary.output_table)
+        options.setdefault("per_query_entropy", False)
+        return logits(self.read(tokens, segment_ids, **options).hidden, self.vocabulary.output_table)
 
     def read(
         self,

@@ -85,6 +85,10 @@ class Run(StoredModel):
         """The manifest of the run that training here would continue, if there is one."""
         return self.manifest() if self.has_results() else self.owner_of_checkpoints()
 
+    def dtype(self) -> str:
+        """That of the run which training here would continue, or "auto" if there is none."""
+        return stored["model"]["dtype"] if (stored := self.begun()) else "auto"
+
     def latest_step(self) -> int | None:
         return max(checkpoints.saved_steps(self.checkpoints), default=None)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import optax
@@ -110,6 +110,12 @@ class Experiment:
             raise InputError("Model.lora adapts a trained model. Name one with --model.")
         if self.objective.task is not None and (source := self.data.source or self.data.validation_source):
             raise InputError(f"Objective.task makes its own data, so {source} would not be read.")
+
+    def defaulting_to(self, dtype: Any) -> "Experiment":
+        """With that type, unless the model names its own."""
+        if self.model.dtype != "auto":
+            return self
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, dtype=dtype))
 
     @property
     def work(self) -> Work:

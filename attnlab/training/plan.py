@@ -49,13 +49,9 @@ class Plan:
     checks: list[Check]  # that its attention calls need on this device
 
     @classmethod
-    def of(cls, experiment: Experiment, run: Run | None = None) -> "Plan":
-        """If `run` has begun and the experiment names no type, it keeps the type that the run has."""
+    def of(cls, experiment: Experiment) -> "Plan":
         tokenizer = load_tokenizer(experiment.data.tokenizer)
-        model, objective = with_vocabulary(experiment.model, tokenizer), experiment.objective
-        if model.dtype == "auto" and (stored := run and run.begun()):
-            model = dataclasses.replace(model, dtype=stored["model"]["dtype"])
-        model = model.with_dtype()
+        model, objective = with_vocabulary(experiment.model, tokenizer).with_dtype(), experiment.objective
         training = experiment.training.anchored()
         if start := open_model(training.start_from) if training.start_from else None:
             require_fit(start, model, tokenizer)

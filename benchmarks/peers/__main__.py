@@ -18,7 +18,7 @@ from attnlab.data.files import standard_library_files
 from attnlab.reports import bench as report
 from attnlab.reports.tables import to_json
 from attnlab.storage.runs import replace_text
-from attnlab.workers import Limits, run_worker
+from attnlab.workers import Limits, run_worker, usable_cores
 from benchmarks.peers import cases
 from benchmarks.peers.cases import AS_IN_TRAINING, OURS, TORCH_PEERS
 from benchmarks.peers.jax_worker import job_of, workload_of
@@ -103,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check_our_kernels(entries)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     errors = options.out.with_name(f"{options.out.stem}-errors")
-    workers = max(min((os.cpu_count() or 1) - 2, 14), 1) if on_gpu else 1
+    workers = max(min(usable_cores() - 2, 14), 1) if on_gpu else 1
     rows = []
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(workers) as pool:
         # One long document, since short ones would spare attnlab work that the peers do.

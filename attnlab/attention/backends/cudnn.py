@@ -3,7 +3,7 @@
 import dataclasses
 from typing import cast
 
-from attnlab.attention.backends.base import Backend, KernelBackend
+from attnlab.attention.backends.base import MAX_ELEMENTS, Backend, KernelBackend
 from attnlab.attention.backends.xla import Xla
 from attnlab.attention.call import Call
 from attnlab.attention.devices import AMPERE, HOPPER, Device
@@ -15,8 +15,6 @@ from attnlab.kernels.vmapping import Vmappable
 
 UNPACKED = "unpacked"  # the tuning that gives cuDNN only batches in which each row is one document
 MAX_SEGMENTS = 32
-# To cuDNN, each segment that a row may have is a sequence of the full length. Its scratch memory can grow likewise.
-_MAX_ELEMENTS_OVER_SEGMENTS = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +62,8 @@ class CuDnn(KernelBackend):
         max_segments = None
         if call.packed:
             most = MAX_SEGMENTS if self.serves_packed_rows else 1
-            max_segments = max(min(most, _MAX_ELEMENTS_OVER_SEGMENTS // call.q.size), 1)
+            # To cuDNN, each segment that a row may have is a sequence of the full length, with its own scratch memory.
+            max_segments = min(most, MAX_ELEMENTS // call.q.size)
         fallback = self.fallback.kernel(call, part)
         return Vmappable(cudnn.CuDnn(call.mask.causal, call.mask.window, max_segments, fallback))
 

@@ -19,9 +19,10 @@ from attnlab.attention.doctor.kinds import CallKind
 from attnlab.attention.doctor.verdicts import Check, Verdict
 from attnlab.errors import InputError, is_out_of_memory
 from attnlab.threads import in_own_thread
-from attnlab.workers import Ending, Limits, run_worker
+from attnlab.workers import Ending, Limits, run_worker, usable_cores
 
 LIMITS = Limits(compile_seconds=40, run_seconds=15)
+PATIENT_LIMITS = Limits(compile_seconds=240, run_seconds=60)  # with no deadline, a slow machine is no reason to fail
 _MAX_WORKERS = 12  # each holds a context on the GPU, of about half a gigabyte
 _WORKER = (sys.executable, "-m", worker.__name__)
 
@@ -41,24 +42,27 @@ def _serving(kind: CallKind, device: Device, table: tuple[backends.Backend, ...]
 def in_children(checks: Sequence[Check], seconds: float = math.inf) -> Iterator[tuple[Check, Verdict | None]]:
     """Each check, with its verdict. There is none if its child could not use the device.
 
-    A check that the `seconds` cut short is "unfinished". Experimental tunings come last, so they are the first to be.
+    A check that the `seconds` cut short is "unfinished". Experimental tunings wait for all the others, so that they
+    cannot use up the others' time by hanging.
     """
     deadline = time.monotonic() + seconds
     admits_one_process = any(check.device.platform == "tpu" for check in checks)
-    workers = 1 if admits_one_process else min(os.cpu_count() or 1, _MAX_WORKERS)
-    ordered = sorted(checks, key=lambda check: check.backend.is_experimental)
+    workers = 1 if admits_one_process else min(usable_cores(), _MAX_WORKERS)
+    limits = PATIENT_LIMITS if math.isinf(seconds) else LIMITS
     with tempfile.TemporaryDirectory() as scratch:
 
         def examine(check: Check) -> Verdict | None:
             lock = Path(scratch, "device.lock")
-            ending = run_worker(_WORKER, check, LIMITS, lock, deadline, _environment(check.device))
+            ending = run_worker(_WORKER, check, limits, lock, deadline, _environment(check.device))
             if verdict := _verdict_of(ending):
                 (verdicts.note if ending.how == "cut short" else verdicts.remember)(check, verdict)
             return verdict
 
         pool = concurrent.futures.ThreadPoolExecutor(workers)
         try:
-            yield from zip(ordered, pool.map(examine, ordered), strict=True)
+            for experimental in (False, True):
+                wave = [check for check in checks if check.backend.is_experimental == experimental]
+                yield from zip(wave, pool.map(examine, wave), strict=True)
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -89,8 +93,7 @@ def in_this_process(check: Check) -> None:
 def find_device() -> Device:
     """Asked of a child process, so that this one leaves the device free for the checks."""
     with tempfile.TemporaryDirectory() as scratch:
-        limits = Limits(LIMITS.compile_seconds, run_seconds=120)  # a TPU is slow to start
-        ending = run_worker(_WORKER, None, limits, Path(scratch, "device.lock"), environment=_environment(None))
+        ending = run_worker(_WORKER, None, PATIENT_LIMITS, Path(scratch, "device.lock"), environment=_environment(None))
     if ending.how != "finished":
         raise InputError(f"JAX cannot start on this machine's device: {ending.cause}")
     return Device(**ending.result)
@@ -117,7 +120,6 @@ def _environment(device: Device | None) -> dict[str, str]:
     }
     if device is not None and device.platform == "gpu":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = (
-            visible.split(",")[device.ordinal or 0] if visible else str(device.ordinal)
-        )
+        ordinal = device.ordinal or 0
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[ordinal] if visible else str(ordinal)
     return environment

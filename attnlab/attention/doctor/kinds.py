@@ -42,7 +42,8 @@ class CallKind:
         """Lengths are rounded to the nearest of LENGTHS, and windows and strides to a power of 4."""
         _, queries, heads, head_dim = call.q.shape
         _, keys, kv_heads, _ = call.key_shape(call.parts[0])
-        length = min(LENGTHS, key=lambda each: abs(math.log(each / keys)))
+        lengths = LENGTHS if call.q.dtype.itemsize == 2 else LENGTHS[:-1]  # float32 is too slow to time at the last
+        length = min(lengths, key=lambda each: abs(math.log(each / keys)))
         pattern, reach = _pattern_and_reach(call)
         return cls(
             pattern=pattern,

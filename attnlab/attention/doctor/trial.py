@@ -114,8 +114,8 @@ def _sample(
     rows: Int[np.ndarray, "rows"], both: dict[str, Array], forward: tuple[Array, Array | None]
 ) -> tuple[dict[str, Array], Array]:
     """What there is a truth for, and whether all the rest is finite too."""
-    results = both | {"forward output": forward[0], "forward entropy": forward[1]}
-    results = {name: x for name, x in results.items() if x is not None}
+    given = both | {"forward output": forward[0], "forward entropy": forward[1]}
+    results = {name: x for name, x in given.items() if x is not None}
     is_finite = jnp.stack([jnp.isfinite(x).all() for x in results.values()]).all()
     for name, x in results.items():
         if name not in ("dk", "dv"):
