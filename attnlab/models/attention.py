@@ -54,6 +54,8 @@ class Attention(nnx.Module):
         self, q: Array, k: Array, v: Array, pattern: Pattern, context: Context, **options: Any
     ) -> tuple[Array, Stats]:
         """`attnlab.attend` on the model's backend, with the context's documents, and ALiBi if this layer has it."""
+        if not q.dtype == k.dtype == v.dtype:  # a subclass's own float32 weights widen whatever they touch
+            q, k, v = (x.astype(self.config.dtype) for x in (q, k, v))
         if isinstance(self.config.positions, Alibi):
             alibi, own = AlibiScores(q.shape[2]), options.get("score_mod")
             options["score_mod"] = alibi if own is None else lambda s, *where: alibi(own(s, *where), *where)
