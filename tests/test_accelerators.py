@@ -147,7 +147,7 @@ def test_pallas_lowers_for_cuda(dim, pattern, score_mod):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "score_mod"), [(Window(100, sinks=4), None), (Strided(4), all_score_mods)], ids=str
+    ("pattern", "score_mod"), [(Window(100, sinks=4), None), (Strided(4), all_score_mods)], ids=["sinks", "strided"]
 )
 def test_pallas_lowers_for_a_tpu(pattern, score_mod):
     assert lowered(TPU, 96, pattern, score_mod).count("@tpu_custom_call") == 6
@@ -204,3 +204,13 @@ def test_block_tables_and_documents_need_no_loop():
 
     shapes = jax.ShapeDtypeStruct((1, 32768, 1, 8), jnp.bfloat16), jax.ShapeDtypeStruct((1, 32768), jnp.int32)
     assert not re.search(r"\bwhile\b", jax.jit(tables).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text())
+
+
+class Widening(attnlab.Attention):
+    def mix(self, q, k, v, context):
+        return super().mix(q, k * jnp.ones(k.shape[3], jnp.float32), v, context)
+
+
+def test_a_users_float32_weights_do_not_break_a_bfloat16_model():
+    model = abstract_model(small(layers=1, attention=Widening, dtype="bfloat16"))
+    assert jax.eval_shape(lambda model: model.read(np.ones((1, 4), int)).hidden, model).dtype == jnp.bfloat16

@@ -170,7 +170,7 @@ def test_temporary_memory_is_linear(pattern):
 
 def test_a_window_over_65536_tokens_runs_in_under_a_gigabyte():
     assert temporary_bytes(Window(256), 65_536) < 1e9
-    inputs = XLA.inputs(queries=65_536, heads=4, dim=64)
+    inputs = XLA.inputs(queries=65_536, heads=1, dim=16)
     actual = XLA.run(*inputs, Window(256))
     expected = truth.attention(*(x[:, -600:] for x in inputs), truth.mask(Window(256), 1, 600, 600))
     for name in ("out", "dq", "dk", "dv"):

@@ -21,7 +21,7 @@ from attnlab.attention import backends, selection
 from attnlab.attention.call import prepare
 from attnlab.attention.devices import Device, current_device
 from attnlab.attention.doctor import examining, verdicts, worker
-from attnlab.attention.doctor.kinds import ONE_DOCUMENT, PACKED, CallKind
+from attnlab.attention.doctor.kinds import ONE_DOCUMENT, PACKED, CallKind, usual_on
 from attnlab.attention.doctor.ranking import fastest_first
 from attnlab.attention.doctor.verdicts import Check, Verdict
 from attnlab.cli import kernels
@@ -242,6 +242,11 @@ def test_a_kinds_example_is_of_that_kind(pattern, length, options, expected):
     kind = CallKind.of(jax.eval_shape(lambda q, k: prepare(q, k, k, pattern, **options), q, k))
     assert str(kind) == f"{expected}, head width 64, bfloat16, grouped" + ", score_mod" * bool(options)
     assert CallKind.of(kind.abstract_call(Device("gpu", "any"))) == kind
+
+
+def test_the_tpu_kernel_serves_every_usual_example():
+    tpu = Device("tpu", "TPU v6 lite")
+    assert all(len(examining.checks_for(kind, tpu)) == 2 for kind in usual_on(tpu))
 
 
 def test_the_command_checks_a_configs_calls_again_and_prints_each_verdict(plant, project, capsys):

@@ -74,9 +74,10 @@ def choose(requested: BackendName | Backend, call: Call, exact_entropy: bool = T
         return requested
     device, able = _able(requested, call, exact_entropy)
     fallbacks = _fallbacks(able, call, device)
-    ranking = _ranking(checks) if (checks := _checks(able, fallbacks, call, device)) else [*able, *fallbacks]
+    checks = _checks(able, fallbacks, call, device)
+    ranking = [*able, *fallbacks] if checks is None else _ranking(checks)
     if (chosen := next((backend for backend in ranking if backend in able), None)) is None:
-        failures = " ".join(_failure(check) or "" for check in checks if check.backend in able)
+        failures = " ".join(_failure(check) or "" for check in checks or () if check.backend in able)
         advice = "`attnlab doctor` checks again." + " Use the backend 'auto'." * (requested != "auto")
         raise InputError(f"No {requested!r} backend has passed on {device.name} for this call. {failures} {advice}")
     fallback = next((backend for backend in ranking if backend in fallbacks), XLA)
@@ -86,7 +87,7 @@ def choose(requested: BackendName | Backend, call: Call, exact_entropy: bool = T
 def needed_checks(requested: BackendName, call: Call) -> tuple[Check, ...]:
     """All that `choose` could ask for. It raises as `choose` would for a named backend that cannot serve."""
     device, able = _able(requested, call, exact_entropy=False)
-    return _checks(able, _fallbacks(able, call, device), call, device)
+    return _checks(able, _fallbacks(able, call, device), call, device) or ()
 
 
 def examine(checks: Iterable[Check]) -> None:
@@ -103,6 +104,7 @@ def examine(checks: Iterable[Check]) -> None:
     for check in fresh:
         is_risky = check.backend.is_experimental or (check.backend != XLA and verdicts.has_stalled(check))
         if verdicts.recall(check) is None and not is_risky:
+            logger.info("Checking the %s backend (%s).", check.backend.label, check.kind)
             examining.in_this_process(check)
 
 
@@ -147,18 +149,20 @@ def _fallbacks(able: Sequence[Backend], call: Call, device: Device) -> list[Back
     return [backend for backend in exact if not backend.unsupported_reason(call, device)]
 
 
-def _checks(able: Sequence[Backend], fallbacks: Sequence[Backend], call: Call, device: Device) -> tuple[Check, ...]:
-    """There are none where there is no kernel to distrust, or no device to try it on."""
+def _checks(
+    able: Sequence[Backend], fallbacks: Sequence[Backend], call: Call, device: Device
+) -> tuple[Check, ...] | None:
+    """None where there is no kernel to distrust, or no device to try it on."""
     if device.ordinal is None or set(able) <= {XLA, REFERENCE}:
-        return ()
+        return None
     checks = examining.checks_for(CallKind.of(call), device)
     return tuple(check for check in checks if check.backend in (*able, *fallbacks))
 
 
 def _ranking(checks: tuple[Check, ...]) -> list[Backend]:
     """The backends that may be used, in order of preference. All the checks are of one kind of call."""
-    if checks in _policy.rankings:
-        return _policy.rankings[checks]
+    if not checks or checks in _policy.rankings:
+        return _policy.rankings.get(checks, [])
     examine(checks)
     found = {check.backend: verdicts.recall(check) or Verdict("unfinished") for check in checks}
     ranking = fastest_first(found)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+import time
 
 import jax
 
@@ -22,13 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 def run(options: argparse.Namespace) -> int:
+    deadline = time.monotonic() + (options.seconds or math.inf)
     jax.config.update("jax_platforms", "cpu")  # the device is left to the child processes
     device = examining.find_device()
     has_config = options.config or options.set or options.start_from
     wanted = _kinds_of_config(options, device) if has_config else kinds.usual_on(device)
     checks = [check for kind in wanted for check in examining.checks_for(kind, device)]
     logger.info("Running %d checks on %s.", len(checks), device.name)
-    found = dict(track(examining.in_children(checks, options.seconds or math.inf), "Checking", len(checks)))
+    found = dict(track(examining.in_children(checks, deadline - time.monotonic()), "Checking", len(checks)))
     results = report.results(device, {check: found[check] for check in checks})
     print(to_json(results) if options.json else report.as_text(results))
     return int(any(row["outcome"] not in ("passed", "unfinished") for row in results["checks"]))

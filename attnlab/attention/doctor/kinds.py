@@ -21,6 +21,7 @@ _TILE = 128
 _HEADS = 4
 _TOKENS = 65536  # in an example's batch on an accelerator, which is enough to fill it
 _SINKS = 4
+_MAX_STRIDE = 1024  # with a longer one, the example would be mostly padding
 
 ONE_DOCUMENT, PACKED, FRAGMENTED = "one document", "packed", "fragmented"  # what each row of an example holds
 
@@ -45,12 +46,13 @@ class CallKind:
         lengths = LENGTHS if call.q.dtype.itemsize == 2 else LENGTHS[:-1]  # float32 is too slow to time at the last
         length = min(lengths, key=lambda each: abs(math.log(each / keys)))
         pattern, reach = _pattern_and_reach(call)
+        longest = min(length // 2, _MAX_STRIDE) if pattern == "strided" else length // 2
         return cls(
             pattern=pattern,
             length=length - RAGGED if queries % _TILE or keys % _TILE else length,
             head_dim=head_dim,
             dtype=call.q.dtype.name,
-            reach=reach and min(4 ** max(round(math.log(reach, 4)), 1), length // 2),
+            reach=reach and min(4 ** max(round(math.log(reach, 4)), 1), longest),
             grouped=heads > kv_heads,
             packed=call.packed,
             score_mod=call.scoring.score_mod is not None,
