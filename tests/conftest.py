@@ -27,6 +27,7 @@ gc.set_threshold(100_000, 20, 100)  # tracing allocates many objects, and Python
 import filelock  # noqa: E402
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
+import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from runs import make_project, project_flags, train  # noqa: E402
 
@@ -36,25 +37,20 @@ if jax.default_backend() != "gpu":
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# A worker takes one file at a time. These go first, so that short files are left to even out the workers at the end.
-SLOWEST_FILES = [
-    "test_backends.py",
-    "test_training.py",
-    "test_docs.py",
-    "test_sharding.py",
-    "test_context.py",
-    "test_sweeps.py",
-    "test_hosts.py",
-    "test_models.py",
-    "test_attend.py",
-    "test_cache.py",
-    "test_stored_runs.py",
+# A worker takes one file at a time. These short files go last, the longest of them first, to even out the workers.
+LAST_FILES = [
     "test_faults.py",
-    "test_bench.py",
     "test_pretrained.py",
     "test_evaluation.py",
-    "test_packaging.py",
     "test_tuning.py",
+    "test_packaging.py",
+    "test_generation.py",
+    "test_maps.py",
+    "test_config.py",
+    "test_extending.py",
+    "test_viewer.py",
+    "test_data_corpus.py",
+    "test_batches.py",
 ]
 
 
@@ -87,13 +83,21 @@ def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
 
 
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """Validation logs blank pictures. Drawing the real ones is a fifth of a tiny run, and other tests check them."""
+    blank = np.zeros((1, 1, 3), np.uint8)
+    monkeypatch.setattr("attnlab.evaluation.maps.MapDrawer.__call__", lambda *_: blank)
+    monkeypatch.setattr("attnlab.training.records.to_pixels", lambda _: blank)
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the cases that are marked as thorough")
 
 
 def pytest_collection_modifyitems(config, items):
-    ranks = {name: rank for rank, name in enumerate(SLOWEST_FILES)}
-    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+    ranks = {name: rank for rank, name in enumerate(LAST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.name, -1))
     if not config.getoption("--thorough"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]

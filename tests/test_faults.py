@@ -47,6 +47,7 @@ def test_reading_a_damaged_checkpoint_says_so_and_uses_the_one_before(finished, 
     np.testing.assert_equal(weights(copy), weights(finished, 4))
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_training_goes_back_past_damaged_checkpoints_and_keeps_them(project, finished, copy, capsys):
     DAMAGE["empty files"](copy / "checkpoints" / "6")
     assert evaluate(capsys, copy)["step"] == 4
@@ -76,6 +77,7 @@ def fails_clearly(process, *words):
 
 
 @pytest.mark.parametrize(("room", "cause"), [(100, "Cannot write in"), (20_000, "Saving a checkpoint")])
+@pytest.mark.usefixtures("without_pictures")
 def test_a_full_disk(project, finished, copy, room, cause):
     """A limit on each file's size stands in for one. Without -B, Python would leave truncated bytecode files behind."""
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"

@@ -49,7 +49,7 @@ def test_every_format_version_has_a_stored_run():
     assert {version for version, _ in ANSWERS} == set(range(1, FORMAT_VERSION + 1))
 
 
-@pytest.mark.usefixtures("in_a_copy")
+@pytest.mark.usefixtures("in_a_copy", "without_pictures")
 @pytest.mark.parametrize(("version", "run"), ANSWERS)
 def test_it_scores_and_resumes_as_it_did(version, run, capsys):
     restore_the_path_of_the_base(run)
