@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from runs import losses, make_project, metrics, sets, start, train
+from runs import losses, metrics, sets, start, train
 
 from attnlab.storage.runs import Run
 
@@ -21,6 +21,18 @@ SETTINGS = (
     "Training.validate_every=10",
 )
 MESH = "--set=MESH={'fsdp': 2, 'context': 2}"
+# Runs one script and then another, to spare starting two more processes.
+TWO_COMMANDS = """
+import json, runpy, sys
+commands, flags = json.loads(sys.argv[1]), sys.argv[2:]
+for command in commands:
+    sys.argv = [*command, *flags]
+    try:
+        runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as end:
+        assert not end.code
+    sys.stdout.flush()
+"""
 
 
 @pytest.fixture
@@ -43,14 +55,14 @@ def wait_for(condition, processes):
     while not condition():
         for process in processes:
             assert process.poll() is None, process.stderr.read()
-        time.sleep(0.01)
+        time.sleep(0.05)
 
 
-def test_they_match_one_process_through_a_preemption_and_a_kill(pair, tmp_path):
-    project, folder = make_project(tmp_path), tmp_path / "run"
-    command = ["train.py", *project, f"--workdir={folder}", *sets(*SETTINGS), MESH]
+def test_they_match_one_process_through_a_preemption_and_a_kill(pair, project, finished, tmp_path):
+    folder = tmp_path / "run"
+    training = [*project, f"--workdir={folder}", *sets(*SETTINGS), MESH]
 
-    both = pair(*command)
+    both = pair("train.py", *training)
     wait_for(lambda: len(metrics(folder)) >= 3, both)
     both[1].send_signal(signal.SIGTERM)
     messages = [process.communicate(timeout=120)[1] for process in both]
@@ -59,7 +71,8 @@ def test_they_match_one_process_through_a_preemption_and_a_kill(pair, tmp_path):
     stopped_at = Run(folder).latest_step()
     assert stopped_at == metrics(folder)[-1]["step"] and len(list(folder.glob("tensorboard/*"))) == 1
 
-    both = pair(*command)
+    scoring = [f"--model={finished}", "--json", MESH, "--batch-size=4"]
+    both = pair("-c", TWO_COMMANDS, json.dumps([["eval.py", *scoring], ["train.py", *training]]))
     wait_for(lambda: Run(folder).latest_step() > stopped_at, both)
     both[1].kill()
     steps = f"STEPS={Run(folder).latest_step() + 4}"
@@ -67,11 +80,7 @@ def test_they_match_one_process_through_a_preemption_and_a_kill(pair, tmp_path):
     assert both[0].wait(timeout=200) != 0 and train(project, folder, *SETTINGS, steps) == 0
     np.testing.assert_allclose(losses(folder), losses(tmp_path / "alone"), atol=1e-4)
 
-    outputs = [
-        process.communicate(timeout=120)[0]
-        for process in pair("eval.py", f"--model={folder}", "--json", MESH, "--batch-size=4")
-    ]
-    assert json.loads(outputs[0].splitlines()[-1])["loss"] == pytest.approx(
-        metrics(folder)[-1]["validation_loss"], abs=1e-4
-    )
+    outputs = [process.communicate(timeout=120)[0] for process in both]
+    [scores] = [json.loads(line) for line in outputs[0].splitlines() if line.startswith("{")]
+    assert scores["loss"] == pytest.approx(metrics(finished)[-1]["validation_loss"], abs=1e-4)
     assert "loss" not in outputs[1]

@@ -98,10 +98,13 @@ def test_a_mesh_gives_one_devices_loss_gradients_and_entropy(name, mesh, capfd):
     assert "Involuntary" not in capfd.readouterr().err  # XLA says so when it must copy an array to every device
 
 
-def test_a_run_trains_resumes_and_is_scored_on_any_mesh(tmp_path, capsys):
-    project, common = make_project(tmp_path), ["Optimizer.decay=constant", "Training.accumulation=2"]
+@pytest.mark.parametrize(
+    "first_mesh", [{"data": 1}, pytest.param({"data": 2, "context": 4}, marks=pytest.mark.thorough)], ids=str
+)
+def test_a_run_trains_resumes_and_is_scored_on_any_mesh(first_mesh, project, tmp_path, capsys):
+    common = ["Optimizer.decay=constant", "Training.accumulation=2"]
     assert train(project, tmp_path / "one", *common, "STEPS=4") == 0
-    for steps, mesh in ((2, {"fsdp": 2, "context": 2, "tensor": 2}), (4, {"data": 2, "context": 4})):
+    for steps, mesh in ((2, first_mesh), (4, {"fsdp": 2, "context": 2, "tensor": 2})):
         assert train(project, tmp_path / "many", *common, f"STEPS={steps}", f"MESH={mesh}") == 0
     for name in ("loss", "entropy_bits"):
         np.testing.assert_allclose(
@@ -257,7 +260,7 @@ def test_the_loss_needs_no_jit_under_a_mesh():
 
 
 def compiled_step(mesh, length, **settings):
-    model = attnlab.Model(attention=Window(16), layers=2, **settings)
+    model = attnlab.Model(attention=Window(16), layers=1, **settings)
     experiment = attnlab.Experiment(
         model, objective=attnlab.Objective(length, task=attnlab.Copy(2)), training=attnlab.Training(batch_size=8)
     )
@@ -289,8 +292,8 @@ def test_running_out_of_memory_names_what_helps():
         jax.block_until_ready(jax.jit(lambda x: jax.numpy.tile(x, (2**23, 2**23)))(np.ones((1, 2))))
 
 
-def test_checkpoints_kept_elsewhere_resume_in_a_new_folder_and_serve_one_run(tmp_path, capsys):
-    project, elsewhere = make_project(tmp_path), f"Training.checkpoint_folder='{tmp_path / 'bucket'}'"
+def test_checkpoints_kept_elsewhere_resume_in_a_new_folder_and_serve_one_run(project, tmp_path, capsys):
+    elsewhere = f"Training.checkpoint_folder='{tmp_path / 'bucket'}'"
     for folder, steps in (("first", 2), ("second", 4)):
         assert train(project, tmp_path / folder, elsewhere, f"STEPS={steps}") == 0
     assert [step for step, _ in losses(tmp_path / "second")] == [3, 4] and not (tmp_path / "first/checkpoints").exists()

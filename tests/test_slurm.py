@@ -1,5 +1,6 @@
 """Sweeps on Slurm, with shell scripts in place of its programs."""
 
+import contextlib
 import os
 import re
 import signal
@@ -215,6 +216,20 @@ def test_a_cluster_that_forbids_requeueing_fails_the_job_with_the_reason(cluster
     assert "scontrol did not requeue it" in cluster.run(job)
 
 
+def test_an_arm_saves_before_it_asks_to_be_requeued(project, tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def warned():
+        with stop_requests() as received:
+            signal.raise_signal(signal.SIGUSR2)
+            yield received
+
+    monkeypatch.setattr("attnlab.training.loop.stop_requests", warned)
+    monkeypatch.setattr("attnlab.cli.sweep.run_jobs", lambda arms, *_: ((0, job()) for job in arms))
+    with pytest.raises(Stopped, match="SIGUSR2"):
+        main(["sweep", *project, f"--workdir={tmp_path}", *sets("Sweep.seeds=[0]")])
+    assert Run(tmp_path / "base/seed_0").latest_step() == 1
+
+
 # The first attempt of a job that imports this gets the time limit's warning just as its training loop starts.
 WARNED = """
 import contextlib, os, signal
@@ -232,6 +247,7 @@ if "SLURM_JOB_ID" in os.environ:
 """
 
 
+@pytest.mark.thorough
 def test_an_arm_at_its_time_limit_saves_and_goes_on_from_there(cluster, tmp_path):
     (tmp_path / "warned.py").write_text(WARNED)
     flags = [*make_project(tmp_path), f"--import={tmp_path / 'warned.py'}", f"--workdir={tmp_path / 'sweep'}"]

@@ -66,7 +66,7 @@ def local_gpus(options: argparse.Namespace = NO_FLAGS) -> list[int] | None:
 
 
 def join_hosts(options: argparse.Namespace = NO_FLAGS) -> None:
-    if not is_one_of_several(options):
+    if jax.distributed.is_initialized() or not is_one_of_several(options):
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM, on which the hosts vote
     # Under a launcher, JAX reads None as the one GPU whose index is the task's local rank. So all are listed.
