@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import attnlab
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
+from attnlab.attention.backends.base import KernelBackend
 from attnlab.kernels import xla
 from attnlab.sharding.mesh import make_mesh
 
@@ -90,7 +91,13 @@ def test_causal_work_is_even_at_every_step_of_the_ring():
     pairs = []
 
     @dataclasses.dataclass(frozen=True)
-    class Counting:
+    class Counting(KernelBackend):
+        def kernel(self, call, part):
+            return self
+
+        def backward(self, problem, upstream):
+            raise NotImplementedError
+
         def forward(self, problem, entropy):
             jax.debug.callback(lambda count: pairs.append(int(count)), (problem.end - problem.start).sum())
             return xla.forward(problem, entropy)

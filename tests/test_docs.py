@@ -72,6 +72,8 @@ def shrunk(arguments):
         data = ["--data=pairs.jsonl", *sets("Data.source_field=source", "Data.target_field=target")] * ("wmt" in line)
         tokenizer = sets("Data.tokenizer=bytes", "Data.validation_split=None", "Data.subset=None") * ("wmt" in line)
         return [*sizes, *data, *tokenizer, *[f"--workdir=runs/{next(NUMBERS)}"] * ("--workdir" not in line)]
+    if command == "doctor":
+        return sizes
     if command == "bench":
         return [*sizes, "--prompts=8", "--lengths=64", *["--only=data"] * ("--only" not in line)]
     return {"sweep": ["--config=narrow.gin", "--dry-run"], "eval": ["--tokens=64", "--batch-size=2"]}.get(command, [])

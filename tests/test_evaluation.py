@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 
 import attnlab
 from attnlab import Causal, Data, Learned, Model, Objective, Prefix, Strided, TopK, Window
+from attnlab.attention import backends
 from attnlab.attention.attend import evaluate as run_call
 from attnlab.attention.call import prepare
 from attnlab.cli.main import main
@@ -101,7 +102,7 @@ def test_reach_equals_sums_over_the_full_weights(pattern):
         ),
     }
     call = prepare(q, k, v, pattern, segment_ids=ids)
-    actual = jax.jit(reach.measure_reach)(call, run_call(call, "xla", True)[1])
+    actual = jax.jit(reach.measure_reach)(call, run_call(call, backends.XLA, True)[1])
     for name, values in expected.items():
         np.testing.assert_allclose(actual[name], values, atol=1e-4, rtol=1e-5, err_msg=name)
 
@@ -109,7 +110,7 @@ def test_reach_equals_sums_over_the_full_weights(pattern):
 def test_reach_takes_linear_memory():
     def measure(x):
         call = prepare(x, x, x, Causal())
-        return reach.measure_reach(call, run_call(call, "xla", True)[1])
+        return reach.measure_reach(call, run_call(call, backends.XLA, True)[1])
 
     compiled = jax.jit(measure).lower(jax.ShapeDtypeStruct((1, 65_536, 2, 16), "float32")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 65_536**2 / 20

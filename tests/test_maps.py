@@ -5,7 +5,7 @@ from flax import nnx
 
 import attnlab
 from attnlab import Linformer, Perceiver
-from attnlab.attention import reference
+from attnlab.attention import backends, reference
 from attnlab.attention.attend import evaluate
 from attnlab.attention.call import prepare
 from attnlab.data.batches import Batch
@@ -57,7 +57,7 @@ def test_patterns_with_packing_padding_and_shared_keys(pattern, monkeypatch):
     @jax.jit
     def read(q, k, ids):
         call = prepare(q, k, k, pattern, segment_ids=ids)
-        return maps.pool(call, evaluate(call, "xla", True)[1], size=23), reference.weights(call)[0][0]
+        return maps.pool(call, evaluate(call, backends.XLA, True)[1], size=23), reference.weights(call)[0][0]
 
     pooled, weights = read(q, k, ids)
     assert pooled.panels[0].shape == (4, 22, 22)
