@@ -87,23 +87,25 @@ def test_explicit_axes_of_any_name():
     XLA.assert_close(attend(*jax.device_put(qkv, NamedSharding(mesh, P(None, "tokens")))), attend(*qkv))
 
 
+def backend_of(kernel):
+    class Own(KernelBackend):
+        def kernel(self, call, part):
+            return kernel
+
+    return Own()
+
+
 def test_causal_work_is_even_at_every_step_of_the_ring():
     pairs = []
 
     @dataclasses.dataclass(frozen=True)
-    class Counting(KernelBackend):
-        def kernel(self, call, part):
-            return self
-
-        def backward(self, problem, upstream):
-            raise NotImplementedError
-
+    class Counting:
         def forward(self, problem, entropy):
             jax.debug.callback(lambda count: pairs.append(int(count)), (problem.end - problem.start).sum())
             return xla.forward(problem, entropy)
 
     with jax.set_mesh(make_mesh({"data": 1, "context": 4})):
-        jax.block_until_ready(attnlab.attend(*XLA.inputs(queries=512)[:3], Causal(), backend=Counting()))
+        jax.block_until_ready(attnlab.attend(*XLA.inputs(queries=512)[:3], Causal(), backend=backend_of(Counting())))
     jax.effects_barrier()
     assert len(pairs) == 16 and sum(pairs) == 512 * 513 // 2 and max(pairs) < 1.02 * min(pairs)
 
@@ -130,7 +132,7 @@ def test_a_ring_wastes_no_transfer_and_each_can_overlap_a_kernel(devices):
     kernel = mock.Mock(wraps=xla, spec=["forward", "backward"])
 
     def loss(*qkv):
-        return attnlab.attend(*qkv, Causal(), backend=kernel).sum()
+        return attnlab.attend(*qkv, Causal(), backend=backend_of(kernel)).sum()
 
     x = jax.ShapeDtypeStruct((1, 576, 2, 8), jnp.bfloat16)
     with jax.set_mesh(make_mesh({"data": 1, "context": devices})):

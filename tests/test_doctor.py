@@ -235,7 +235,6 @@ def test_hosts_take_the_first_hosts_order_among_what_passed_on_all(plant, caplog
         (Dilated(4, 2), 256, {}, "strided 4, 512 tokens"),
         (Full(), 256, {"score_mod": lambda score, *_: -score}, "full, 512 tokens"),
     ],
-    ids=str,
 )
 def test_a_kinds_example_is_of_that_kind(pattern, length, options, expected):
     q, k = (jax.ShapeDtypeStruct((1, length, heads, 64), "bfloat16") for heads in (6, 2))
