@@ -13,7 +13,9 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(SHARED / "compiled"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-os.environ.setdefault("PJRT_NPROC", "16")  # with fewer threads than warpgroups, the kernel interpreter hangs
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, on cores that the other worker needs
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # source locations in the compiled programs take time to make
+os.environ["PJRT_NPROC"] = "16"  # with fewer threads than warpgroups, the kernel interpreter hangs
 # Compiling is most of the tests' time. These flags cut it, the second by two thirds: it selects XLA's older emitters,
 # which write LLVM IR without a pass through MLIR. Set XLA_FLAGS to the empty string to test with XLA's defaults.
 os.environ.setdefault(
@@ -22,7 +24,10 @@ os.environ.setdefault(
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
     "--xla_cpu_parallel_codegen_split_count=1",
 )
-gc.set_threshold(100_000, 20, 100)  # tracing allocates many objects, and Python's default scans them far too often
+
+from attnlab.cli.main import GC_THRESHOLDS  # noqa: E402
+
+gc.set_threshold(*GC_THRESHOLDS)
 
 import filelock  # noqa: E402
 import hypothesis  # noqa: E402
@@ -34,6 +39,7 @@ from runs import make_project, project_flags, train  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() != "gpu":
     os.environ["TRITON_INTERPRET"] = "1"
+del os.environ["PJRT_NPROC"]  # JAX has started, and no subprocess interprets a kernel
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -43,7 +43,7 @@ def test_shipped_configs_build_from_any_folder_and_survive_saving(files, tmp_pat
     (tmp_path / "saved.gin").write_text(config.text())
     assert build("saved.gin")[0] == experiment
     assert rebuild(describe(experiment.model)) == experiment.model
-    assert trace_model(with_vocabulary(experiment.model, load_tokenizer("bytes")), 64)[0] > 0
+    assert trace_model(with_vocabulary(experiment.model, load_tokenizer("bytes")), 64, lambda call: None)[0] > 0
 
 
 def test_values_that_gin_would_drop_are_saved(tmp_path):

@@ -128,6 +128,7 @@ def test_a_model_gets_cudnn_only_where_a_heads_mean_is_enough(settings, options,
 
 
 @pytest.mark.skipif(not STANDS_IN, reason="it counts the stand-in's calls")
+@pytest.mark.usefixtures("without_pictures")
 def test_training_asks_for_entropy_only_on_logged_steps_and_matches_xla(tmp_path, calls, capsys, monkeypatch):
     monkeypatch.setattr(selection, "choose", lambda requested, call, exact_entropy=True, choose=selection.choose: (
         choose(requested, call) if requested == "xla" or exact_entropy else cudnn.CuDnn()

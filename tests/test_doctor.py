@@ -74,6 +74,7 @@ def test_training_finishes_on_another_backend_and_says_why(fault, why, plant, pr
     assert why in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_run_records_its_choice_and_keeps_it_when_the_timings_change(plant, project, tmp_path, capsys):
     first, second = Planted("first"), Planted("second")
     plant(first, second)

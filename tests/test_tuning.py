@@ -1,5 +1,6 @@
 """Training that starts from a stored model, with and without adapters."""
 
+import dataclasses
 import json
 import shutil
 
@@ -97,7 +98,7 @@ def test_a_config_builds_on_the_stored_models_settings(project, monkeypatch):
         return Config(statements).experiment().model
 
     base = project[0] / "base"
-    stored = attnlab.load(base)[0].config
+    stored = dataclasses.replace(attnlab.load(base)[0].config, dtype="auto")  # a run leaves that to its device
     assert model() == stored and model("Window.size=3").attention[0] == Window(3)
     assert model("Llama3Scaling.factor=9").positions.scaling == attnlab.Llama3Scaling(9, 32)
     unlike = small(attention=(Window(2), Window(3), Window(2)), layers=3)

@@ -1,6 +1,7 @@
 """The `attnlab` command. Flags are declared here, so that --help needs no heavy import."""
 
 import argparse
+import gc
 import importlib
 import logging
 import sys
@@ -8,6 +9,8 @@ from collections.abc import Sequence
 
 from attnlab.errors import InputError
 
+# Importing and tracing make millions of objects, which Python by default scans for cycles after every 700.
+GC_THRESHOLDS = (100_000, 20, 100)
 _MODEL = "a run folder, or a pretrained model's folder or Hub name"
 
 
@@ -126,6 +129,7 @@ def positive(text: str) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    gc.set_threshold(*GC_THRESHOLDS)
     try:
         from attnlab.cli.process import set_up
 
