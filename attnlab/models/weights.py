@@ -1,10 +1,8 @@
 """A model's weights as nested dicts."""
 
-import functools
 from collections.abc import Container
 from typing import Any
 
-import jax
 from flax import nnx
 
 from attnlab.models.build import abstract_model
@@ -19,11 +17,6 @@ def weights_of(model: nnx.Module) -> Weights:
 
 
 def weight_shapes(config: Model) -> Weights:
-    return jax.tree.map(lambda shape: shape, _weight_shapes(config))  # a copy, which the caller may change
-
-
-@functools.lru_cache(maxsize=8)
-def _weight_shapes(config: Model) -> Weights:
     return weights_of(abstract_model(config))
 
 

@@ -104,7 +104,7 @@ def _verdict_of(ending: Ending) -> Verdict | None:
         return ending.result and Verdict(**ending.result)
     if ending.how == "cut short":
         return Verdict("unfinished", "no time was left to check it")
-    if is_out_of_memory(RuntimeError(ending.stderr)):  # the parent holds most of the memory
+    if ending.how != "hung" and is_out_of_memory(RuntimeError(ending.stderr)):  # the parent holds most of the memory
         return None
     return Verdict(ending.how, ending.cause)
 
