@@ -25,7 +25,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy
+	$(BIN)/mypy $(if $(CI),--cache-dir=/dev/null)
 
 # GPU_PYTHON names a Python that has attnlab's packages already. Without it, they are installed here with CUDA's.
 gpu: $(if $(GPU_PYTHON),,.venv/installed-$(CUDA_EXTRA))

@@ -83,7 +83,8 @@ def check_pattern(
 def check_attention(attention: LayerAttention | Perceiver, *, length: int = 96, **settings: Any) -> None:
     """Runs the three checks below on a small model with this pattern or layer. `settings` are `Model`'s."""
     small: dict[str, Any] = {"layers": 2, "width": 32, "heads": 2, "vocab_size": 64, "max_length": length}
-    model = build_model(Model(attention=attention, **(small | {"dtype": "float32"} | settings)))
+    small["dtype"] = "float32"  # on every device, so that rounding hides no fault
+    model = build_model(Model(attention=attention, **(small | settings)))
     check_matches_reference(model, length)
     check_no_document_leak(model, length)
     if model.config.shape != "encoder":

@@ -198,8 +198,18 @@ def test_blocks_visited_follow_the_keys_seen(pattern, blocks_of):
     assert [visited(128 * tiles) for tiles in (128, 512)] == [blocks_of(128), blocks_of(512)]
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("pattern", [Window(9, sinks=2), Strided(4), TopK(5)], ids=str)
+@pytest.mark.parametrize(
+    ("pattern", "axis_type"),
+    [
+        (Window(9, sinks=2), AxisType.Auto),
+        (Strided(4), AxisType.Explicit),
+        (TopK(5), AxisType.Explicit),
+        pytest.param(Window(9, sinks=2), AxisType.Explicit, marks=pytest.mark.thorough),
+        pytest.param(Strided(4), AxisType.Auto, marks=pytest.mark.thorough),
+        pytest.param(TopK(5), AxisType.Auto, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
 def test_sharded_by_batch_and_head_without_a_collective(pattern, axis_type):
     mesh = jax.make_mesh((2, 2), ("data", "tensor"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
     q, k, v, _ = XLA.inputs(2, 40, heads=4, kv_heads=2)

@@ -31,7 +31,7 @@ MESH = {'data': 1}
 Training.validation_tokens = 64
 """
 NARROW = "Model.layers = 1\nModel.width = 16\nModel.heads = 2\n"
-PAGES_OF_PLAIN_DECODERS = ("configs.md", "data.md", "training.md")  # their attention maps would show nothing new
+PAGES_WITH_PICTURES = ("variants.md", "extending.md")  # the attention maps of the others would show nothing new
 NUMBERS = itertools.count()
 OTHER_TOOLS = ("make ", "source ", "tensorboard ", ".ci/run", "python -m pytest")
 
@@ -99,7 +99,7 @@ def run_line(line):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_commands_and_examples_run(page, workspace, monkeypatch, request):
-    if page.name in PAGES_OF_PLAIN_DECODERS:
+    if page.name not in PAGES_WITH_PICTURES:
         request.getfixturevalue("without_pictures")
     monkeypatch.chdir(workspace)
     monkeypatch.syspath_prepend(workspace)

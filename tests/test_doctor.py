@@ -62,6 +62,7 @@ def never_again():
         ("hangs", "backend hung"),
     ],
 )
+@pytest.mark.usefixtures("without_pictures")
 def test_training_finishes_on_another_backend_and_says_why(fault, why, plant, project, finished, tmp_path, capsys):
     plant(Planted(fault))
     with mock.patch.object(examining, "LIMITS", Limits(300, 1 if fault == "hangs" else 300)):
@@ -87,6 +88,7 @@ def test_a_run_records_its_choice_and_keeps_it_when_the_timings_change(plant, pr
     assert recorded == {str(OF_THE_PROJECT): ["pallas (second)", "pallas (first)", "xla"]}
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_stored_run_keeps_its_type_where_the_default_is_another(project, finished, copy, tmp_path, capsys):
     shutil.rmtree(copy / "checkpoints" / "6")
     with mock.patch.object(Device, "has_bfloat16", True):

@@ -158,6 +158,7 @@ def test_flags_change_the_attention_but_never_the_weights(finished, capsys):
         assert main(["eval", f"--model={finished}", flag]) == 1 and cause in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
     """One pair can be recalled by position, so that a tiny model learns it at once, unless its window is too short."""
     flags = [make_project(tmp_path)[0], "--config=configs/data/recall.gin"]

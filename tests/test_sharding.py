@@ -292,6 +292,7 @@ def test_running_out_of_memory_names_what_helps():
         jax.block_until_ready(jax.jit(lambda x: jax.numpy.tile(x, (2**23, 2**23)))(np.ones((1, 2))))
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_checkpoints_kept_elsewhere_resume_in_a_new_folder_and_serve_one_run(project, tmp_path, capsys):
     elsewhere = f"Training.checkpoint_folder='{tmp_path / 'bucket'}'"
     for folder, steps in (("first", 2), ("second", 4)):
