@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     has_config = options.config or options.set or options.start_from
     wanted = _kinds_of_config(options, device) if has_config else kinds.usual_on(device)
     checks = [check for kind in wanted for check in examining.checks_for(kind, device)]
-    logger.info("Running %d checks on %s.", len(checks), device.name)
+    logger.info("Checking the attention backends on %s.", device.name)
     found = dict(track(examining.in_children(checks, deadline - time.monotonic()), "Checking", len(checks)))
     results = report.results(device, {check: found[check] for check in checks})
     print(to_json(results) if options.json else report.as_text(results))
@@ -38,11 +38,9 @@ def run(options: argparse.Namespace) -> int:
 
 def _kinds_of_config(options: argparse.Namespace, device: Device) -> list[CallKind]:
     config = Config([*read_configs(options.config or ()), *flag_statements(options)])
-    experiment = config.experiment()
+    experiment = config.experiment().defaulting_to("bfloat16" if device.has_bfloat16 else "float32")
     config.require_flags_read()
     model = with_vocabulary(experiment.model, load_tokenizer(experiment.data.tokenizer))
-    with jax.sharding.use_abstract_mesh(device.as_target()):
-        model = model.with_dtype()
     found: list[CallKind] = []
     trace_model(model, experiment.objective.seq_len, lambda call: found.append(CallKind.of(call)))
     return list(dict.fromkeys(found))
