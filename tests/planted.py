@@ -33,6 +33,9 @@ class Planted(KernelBackend):
         if self.tuning == "sees one key too few":  # and only in the late rows, where that changes the output least
             problem = dataclasses.replace(problem, start=problem.start + (problem.end - problem.start > 300))
         result = xla.forward(problem, entropy)
+        if self.tuning == "writes to padding":
+            is_padding = (problem.end == problem.start).mT[..., None]
+            result = result._replace(out=result.out + is_padding.astype(result.out.dtype))
         return result._replace(entropy=result.entropy + 0.02 * (self.tuning == "wrong entropy"))
 
     def backward(self, problem, upstream):

@@ -138,6 +138,11 @@ def test_a_check_finds_small_faults_in_16_bits(fault):
     assert worker.prepare(Check(Planted(fault), kind, current_device()))().outcome == "wrong"
 
 
+def test_a_check_finds_output_in_padding_rows():
+    verdict = worker.prepare(Check(Planted("writes to padding"), OF_THE_PROJECT, current_device()))()
+    assert verdict.outcome == "wrong" and "the output differs" in verdict.cause
+
+
 def test_a_library_call_outlives_a_hang_and_does_not_risk_that_kernel_on_other_calls(plant, caplog):
     plant(Planted("hangs in compiling"))
     store(backends.XLA, dataclasses.replace(OF_THE_LIBRARY_CALL, pattern="full"), 1)

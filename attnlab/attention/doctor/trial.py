@@ -61,7 +61,7 @@ class Trial:
         expected, visible = jax.device_get((expected, visible))
         if not is_finite:
             raise AssertionError("the results are not all finite.")
-        weight = np.sqrt(visible[:, self.rows, None, None])
+        weight = np.sqrt(np.maximum(visible[:, self.rows, None, None], 1))  # as in `_truth`
         tolerance = 1e-4 if d_out.dtype == jnp.float32 else 1e-2
         for name in sorted(found, key=lambda name: name.startswith("forward")):
             actual = found[name]
