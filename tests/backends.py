@@ -129,3 +129,9 @@ SCORE_MODS = {
     "soft_cap": lambda xp, s, h, i, j: 1.5 * xp.tanh(s / 1.5),
     "minus_infinity": lambda xp, s, h, i, j: xp.where((i + j + h) & 3 == 0, -xp.inf, s),
 }
+
+
+def all_score_mods(xp, s, h, i, j):
+    for score_mod in SCORE_MODS.values():
+        s = score_mod(xp, s, h, i, j)
+    return s

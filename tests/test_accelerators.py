@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import SCORE_MODS, both_passes, on_card, with_jnp
+from backends import SCORE_MODS, all_score_mods, both_passes, on_card, with_jnp
 from jax.sharding import AbstractDevice
 from small_models import small
 
@@ -125,10 +125,6 @@ def lowered(card, dim, pattern, score_mod=None):
         return jax.jit(run).trace(q, k).lower(lowering_platforms=("tpu" if card == TPU else "cuda",)).as_text()
 
 
-def all_score_mods(*arguments):
-    return functools.reduce(lambda s, mod: mod(jnp, s, *arguments[1:]), SCORE_MODS.values(), arguments[0])
-
-
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 
 
@@ -136,7 +132,7 @@ thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
     ("dim", "pattern", "score_mod"),
     [
         (128, Causal(), None),
-        (64, Causal(), all_score_mods),
+        (64, Causal(), with_jnp(all_score_mods)),
         thorough(48, Window(100, sinks=4), None),
         thorough(96, Strided(16), AlibiScores(6)),
         *(thorough(64, Causal(), with_jnp(score_mod)) for score_mod in SCORE_MODS.values()),
@@ -147,7 +143,9 @@ def test_pallas_lowers_for_cuda(dim, pattern, score_mod):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "score_mod"), [(Window(100, sinks=4), None), (Strided(4), all_score_mods)], ids=["sinks", "strided"]
+    ("pattern", "score_mod"),
+    [(Window(100, sinks=4), None), (Strided(4), with_jnp(all_score_mods))],
+    ids=["sinks", "strided"],
 )
 def test_pallas_lowers_for_a_tpu(pattern, score_mod):
     assert lowered(TPU, 96, pattern, score_mod).count("@tpu_custom_call") == 6

@@ -6,7 +6,19 @@ import jax
 import numpy as np
 import pytest
 import truth
-from backends import KERNELS, NARROW, PALLAS, REFERENCE, SCORE_MODS, TPU, TRITON, XLA, both_passes, random_packing
+from backends import (
+    KERNELS,
+    NARROW,
+    PALLAS,
+    REFERENCE,
+    SCORE_MODS,
+    TPU,
+    TRITON,
+    XLA,
+    all_score_mods,
+    both_passes,
+    random_packing,
+)
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
 from attnlab.attention.backends import hopper
@@ -183,12 +195,6 @@ def test_padding_is_not_scored_as_zero(backend):
 @grid("shift", [-100], hopper=[], tpu=[])
 def test_padding_is_not_scored_as_zero_under_a_score_mod(backend, shift):
     backend.check(backend.inputs(queries=192, heads=1), Full(), score_mod=lambda xp, s, h, i, j: s + shift)
-
-
-def all_score_mods(xp, s, h, i, j):
-    for score_mod in SCORE_MODS.values():
-        s = score_mod(xp, s, h, i, j)
-    return s
 
 
 @grid(

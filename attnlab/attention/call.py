@@ -33,7 +33,7 @@ class Call:
     keep: int | None = static()  # top-k's k
     known_offset: int | None = static()  # the first query's position, unless that is traced
     packed: bool = static(default=False)  # whether it was given segment ids
-    mask: StandardMask | None = static(default=None)  # where that and the documents alone decide the spans
+    mask: StandardMask | None = static(default=None)  # set if the spans are exactly this mask within documents
 
     def keys_and_values(self, part: Part) -> tuple[Array, Array, Int[Array, "batch keys"]]:
         """What a part's span indexes, with the keys' positions."""

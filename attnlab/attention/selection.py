@@ -59,6 +59,7 @@ _policy = Policy()
 
 @contextlib.contextmanager
 def policy(**changes: Any) -> Iterator[Policy]:
+    """Changes these fields of the process's `Policy` for a while. Rankings are made afresh under it."""
     global _policy
     outer = _policy
     _policy = dataclasses.replace(outer, rankings={}, attempted=set(), reported=set(), **changes)

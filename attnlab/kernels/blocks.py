@@ -40,10 +40,11 @@ def query_blocks(
     number = jnp.arange(seen.first.shape[-1])
     # A block with an empty row, as padding has, must not hide the whole blocks before it from this search.
     usable = number <= jnp.where(seen.whole_last > seen.whole_first, number, -1).max(axis=-1, keepdims=True)
-    passed = [seen.last, jnp.where(usable, seen.whole_first, _FAR)]
-    to_come = [jnp.where(seen.last > 0, seen.first, _FAR), jnp.where(usable, seen.whole_last, _FAR)]
-    # One running maximum serves all four, as a minimum from the right is a maximum of the reversed negatives.
-    running = lax.cummax(jnp.stack([*passed, *(-x[..., ::-1] for x in to_come)]), axis=seen.first.ndim)
+    from_the_left = [seen.last, jnp.where(usable, seen.whole_first, _FAR)]
+    from_the_right = [jnp.where(seen.last > 0, seen.first, _FAR), jnp.where(usable, seen.whole_last, _FAR)]
+    # The first two need a running maximum from the left, and the others a running minimum from the right. That is a
+    # maximum of the reversed negatives, so one launch serves all four. The count that follows ignores their order.
+    running = lax.cummax(jnp.stack([*from_the_left, *(-x[..., ::-1] for x in from_the_right)]), axis=seen.first.ndim)
     first, whole_last, last, whole_first = _count_up_to(jnp.abs(running), keys // tile)
     return Visits(jnp.minimum(first, last), last, whole_first, whole_last)
 

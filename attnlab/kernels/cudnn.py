@@ -27,17 +27,18 @@ type PerQuery = Float[Array, "batch heads queries"]
 class Segments:
     """Each row cut into its documents and its runs of padding. Together they cover it, so cuDNN writes every token."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, max_segments: int) -> None:
+        self.max_segments = max_segments  # that cuDNN's packed layout has room for, in each row
         start, end = problem.start[:, 0], problem.end[:, 0]
         self.real: Bool[Array, "batch queries"] = end > start
         follows_real = jnp.pad(self.real[:, :-1], ((0, 0), (1, 0)), constant_values=True)
         self.opens = jnp.where(self.real, start == jnp.arange(start.shape[1]), follows_real)
         self.counts: Int[Array, "batch"] = self.opens.sum(axis=1)
 
-    def layout(self, most: int) -> tuple[Int[Array, "batch most"], Int[Array, "batch most+1"]]:
+    def layout(self) -> tuple[Int[Array, "batch max_segments"], Int[Array, "batch max_segments+1"]]:
         """The lengths and the offsets, each filled up with -1."""
         length = self.opens.shape[1]
-        earlier = jnp.cumsum(self.opens, axis=1)[..., None] <= jnp.arange(most + 1)
+        earlier = jnp.cumsum(self.opens, axis=1)[..., None] <= jnp.arange(self.max_segments + 1)
         offsets = earlier.sum(axis=1, dtype=jnp.int32)
         used = offsets < length
         return jnp.where(used[:, :-1], jnp.diff(offsets), -1), jnp.where(used, offsets, -1)
@@ -106,7 +107,7 @@ class CuDnn:
     def _switch[T](self, problem: Problem, on_cudnn: Callable[[Segments | None], T], on_fallback: Callable[[], T]) -> T:
         if self.max_segments is None:
             return on_cudnn(None)
-        segments = Segments(problem)
+        segments = Segments(problem, self.max_segments)
         is_plain = (segments.counts == 1).all() & segments.real.all()
         if self.max_segments == 1:
             return lax.cond(is_plain, lambda: on_cudnn(None), on_fallback)
@@ -128,20 +129,20 @@ class CuDnn:
         lse = upstream.lse / LOG2_E
         if segments is not None:
             segment, place = segments.index()
-            by_segment = jnp.full((len(lse) * (self.max_segments or 1), *lse.shape[1:]), _WEIGHTLESS, lse.dtype)
+            by_segment = jnp.full((len(lse) * segments.max_segments, *lse.shape[1:]), _WEIGHTLESS, lse.dtype)
             lse = jnp.where(segments.real[:, None], lse, _WEIGHTLESS)
             lse = by_segment.at[segment, :, place].set(lse.mT, unique_indices=True)
         operands += (lse, upstream.out, upstream.d_out)
         return Gradients(*fused._dot_product_attention_bwd_impl(*operands, **options))
 
     def _arguments(self, problem: Problem, segments: Segments | None) -> tuple[Any, dict[str, Any]]:
-        """What both passes take. JAX stands an empty array in for the bias and the page tables."""
+        """What both passes take. For the bias and the page tables, JAX expects an empty array."""
         unused = jnp.zeros(0, problem.q.dtype)
         if segments is None:
             lengths = offsets = unused
             mask = fused.MaskType.CAUSAL if self.causal else fused.MaskType.NO_MASK
         else:
-            lengths, offsets = segments.layout(self.max_segments or 1)
+            lengths, offsets = segments.layout()
             mask = fused.MaskType.PADDING_CAUSAL if self.causal else fused.MaskType.PADDING
         operands = problem.q, problem.k, problem.v, unused, lengths, lengths, offsets, offsets, unused, unused
         return operands, {

@@ -130,8 +130,8 @@ class Trainer:
             if waiting is not None:  # a step behind, so that the device always has work queued
                 self._report(records, display, self.step, waiting)
             self.step, waiting, self.stopped = self.step + 1, metrics, self.any_host(bool(stops))
-            validating = self._due(training.validate_every)
-            saving = self.stopped or self._due(training.checkpoint_every)
+            validating = self._due(self.step, training.validate_every)
+            saving = self.stopped or self._due(self.step, training.checkpoint_every)
             if validating or saving or self.step == until:
                 self._report(records, display, self.step, waiting, validating)
                 if saving:
@@ -143,12 +143,11 @@ class Trainer:
         batch = place_batch(self.mesh, self.training.batch_size, functools.partial(self.plan.batch, self.step))
         return self.state, batch, np.int32(self.training.seed), np.int32(self.step)
 
-    def _due(self, every: int) -> bool:
-        return self.step % every == 0 or self.step == self.training.steps
+    def _due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.training.steps
 
     def _is_logged(self, step: int) -> bool:
-        training = self.training
-        return step % training.log_every == 0 or step % training.validate_every == 0 or step == training.steps
+        return self._due(step, self.training.log_every) or self._due(step, self.training.validate_every)
 
     def _report(
         self, records: Records, display: Display, step: int, metrics: Metrics, validating: bool = False

@@ -1,4 +1,4 @@
-"""Every check that an experiment can run in a folder. Nothing here compiles, writes or needs the devices."""
+"""Every check that an experiment can run in a folder. Nothing here compiles, writes or runs on a device."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -22,7 +22,7 @@ from attnlab.sharding.placement import ways
 from attnlab.threads import in_own_thread
 
 _MAX_GRID = 2**16 - 1  # along the second and third axes of a CUDA grid
-_TILE = 128  # no GPU kernel pads a length to a larger multiple
+TILE = 128  # no GPU kernel pads a length to a larger multiple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _size_reason(call: Call) -> str | None:
         if max(sequences, heads * part.step) > _MAX_GRID:
             return f"serves up to {_MAX_GRID:,} sequences, and as many heads times stride"
         for length, count in ((queries, heads), (keys, kv_heads)):
-            rows = math.ceil(length / part.step / _TILE) * _TILE
+            rows = math.ceil(length / part.step / TILE) * TILE
             if batch * rows * part.step * (count // ways(split.mesh, split.heads)) * padded_dim > MAX_ELEMENTS:
                 return f"would pad q or k to over {MAX_ELEMENTS:,} elements on one device"
     return None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from attnlab.attention.backends.fused import TILE
 from attnlab.attention.call import Call, prepare
 from attnlab.attention.devices import Device
 from attnlab.attention.doctor.trial import Inputs
@@ -17,7 +18,6 @@ from attnlab.threads import in_own_thread
 
 LENGTHS = (512, 4096, 32768)
 RAGGED = 37  # tokens short of one of those, for calls whose length is no multiple of a tile
-_TILE = 128
 _HEADS = 4
 _TOKENS = 65536  # in an example's batch on an accelerator, which is enough to fill it
 _SINKS = 4
@@ -49,7 +49,7 @@ class CallKind:
         longest = min(length // 2, _MAX_STRIDE) if pattern == "strided" else length // 2
         return cls(
             pattern=pattern,
-            length=length - RAGGED if queries % _TILE or keys % _TILE else length,
+            length=length - RAGGED if queries % TILE or keys % TILE else length,
             head_dim=head_dim,
             dtype=call.q.dtype.name,
             reach=reach and min(4 ** max(round(math.log(reach, 4)), 1), longest),

@@ -36,7 +36,7 @@ class Verdict:
     milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # of both passes, for each packing
 
 
-_noted: dict[Path, Verdict] = {}
+_noted: dict[Path, Verdict] = {}  # verdicts that hold for this process only, and have no file
 
 
 def recall(check: Check) -> Verdict | None:

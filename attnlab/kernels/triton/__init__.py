@@ -98,7 +98,7 @@ class Triton:
 
 
 def ptx_version(compute_capability: int) -> int | None:
-    """The oldest PTX that Triton can write for that GPU. None leaves the choice to Triton.
+    """A PTX version for that GPU which older CUDA toolkits read too. None leaves the choice to Triton.
 
     Triton would write the newest that its own `ptxas` reads. But JAX assembles it with the first `ptxas` on the PATH,
     which may be older.
