@@ -118,8 +118,8 @@ def test_folders_that_are_not_ours_or_are_in_use_are_refused(project, copy, tmp_
     with Run(copy).locked():
         assert train(project, copy, "STEPS=9") == 1
     assert "Another process" in capsys.readouterr().err
-    (copy / "model.json").write_text('{"format_version": 2}')
-    assert train(project, copy) == 1 and "format version 2" in capsys.readouterr().err
+    (copy / "model.json").write_text('{"format_version": 99}')
+    assert train(project, copy) == 1 and "format version 99" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")

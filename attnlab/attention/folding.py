@@ -29,9 +29,7 @@ class Folding:
         return Problem(q, k, v, start, end, query_positions, key_positions, self.call.scoring, self.part.reach)
 
     def upstream(self, upstream: Upstream) -> Upstream:
-        lse, delta = self.per_query(upstream.lse), self.per_query(upstream.delta)
-        out = None if upstream.out is None else self._queries(upstream.out)
-        return Upstream(self._queries(upstream.d_out), lse, delta, out)
+        return upstream.folded(self._queries, self.per_query)
 
     def unfold_result(self, result: Result) -> Result:
         lse, entropy = (self.unfold_queries(x.mT).mT for x in (result.lse, result.entropy))

@@ -39,7 +39,10 @@ def _backward(
     for kernel, part, d_part in zip(kernels, call.parts, zero.parts, strict=True):
         folding = Folding(call, part)
         gradients = folding.unfold_gradients(kernel.backward(folding.problem(), folding.upstream(upstream)))
-        dq.append(gradients.q)
+        if part.viewpoint is None:
+            dq.append(gradients.q)
+        else:
+            d_part = dataclasses.replace(d_part, viewpoint=d_part.viewpoint._replace(q=gradients.q))
         d_bias.append(gradients.bias)
         if part.memory is None:
             dk.append(gradients.k)

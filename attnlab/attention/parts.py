@@ -19,6 +19,13 @@ class Memory(NamedTuple):
     positions: Int[Array, "batch rows"]  # what score_mod is told
 
 
+class Viewpoint(NamedTuple):
+    """Queries that a part is scored with in place of the call's, such as those that StreamingLLM's sinks see."""
+
+    q: Float[Array, "batch queries heads dim"]
+    positions: Int[Array, "batch queries"]  # what score_mod is told
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -41,6 +48,7 @@ class Part:
     # not empty have the same start.
     same_start: int | None = static(default=None)
     ring: Any = static(default=None)  # set by context parallelism: the mesh axis over which `memory` is spread
+    viewpoint: Viewpoint | None = None
 
     def clipped(self, queries: Queries, keys: int) -> "Part":
         low, high = queries.document_start, queries.document_end

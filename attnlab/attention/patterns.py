@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from attnlab.attention.documents import Queries
 from attnlab.attention.parts import Part
+from attnlab.checking import check_types
 from attnlab.errors import InputError, require_at_least
 
 MAX_LENGTH = 2**30  # sums of two positions stay inside int32
@@ -44,6 +45,7 @@ class Window:
     causal: bool = True
 
     def __post_init__(self) -> None:
+        check_types(self)
         _check_counts(self, "size")
         require_at_least(0, self, "sinks")
 
@@ -65,6 +67,7 @@ class Strided:
     causal: bool = True
 
     def __post_init__(self) -> None:
+        check_types(self)
         _check_counts(self, "stride")
 
     def parts(self, queries: Queries) -> Sequence[Part]:
@@ -82,6 +85,7 @@ class Dilated:
     causal: bool = True
 
     def __post_init__(self) -> None:
+        check_types(self)
         _check_counts(self, "size", "dilation")
 
     def parts(self, queries: Queries) -> Sequence[Part]:
@@ -95,6 +99,7 @@ class Prefix:
     length: int
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(0, self, "length")
 
     def parts(self, queries: Queries) -> Sequence[Part]:
@@ -110,6 +115,7 @@ class TopK:
     causal: bool = True
 
     def __post_init__(self) -> None:
+        check_types(self)
         _check_counts(self, "k")
 
     def parts(self, queries: Queries) -> Sequence[Part]:
@@ -126,6 +132,6 @@ def _neighbours(queries: Queries, size: int, causal: bool, step: int = 1) -> Par
 def _check_counts(pattern: Pattern, *fields: str) -> None:
     for field in fields:
         value = getattr(pattern, field)
-        if not hasattr(value, "__index__") or not 1 <= value <= MAX_LENGTH:
+        if not 1 <= value <= MAX_LENGTH:
             name = f"{type(pattern).__name__}.{field}"
             raise InputError(f"{name} must be a whole number from 1 to {MAX_LENGTH:,}, not {value!r}.")

@@ -12,7 +12,8 @@ from attnlab.kernels.softmax import HIDDEN, LOG2_E
 def attend(call: Call) -> Result:
     p, lse = weights(call)
     out = jnp.einsum("bhqk,bkhd->bqhd", p, _all_keys(call)[1], precision="highest")
-    return Result(out.astype(call.q.dtype), lse * LOG2_E, jax.scipy.special.entr(p).sum(axis=-1) * LOG2_E)
+    entropy = -(p * jnp.log2(jnp.where(p > 0, p, 1.0))).sum(axis=-1)  # log2(0) would make the gradient NaN
+    return Result(out.astype(call.q.dtype), lse * LOG2_E, entropy)
 
 
 def weights(call: Call) -> tuple[Float[Array, "batch heads queries keys"], Float[Array, "batch heads queries"]]:

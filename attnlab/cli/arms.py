@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from attnlab.checking import check_types
 from attnlab.cli.config import KINDS, Config, literal, read_configs
 from attnlab.cli.gin_files import Binding, Statement, find_config, read_flag
 from attnlab.errors import InputError, require_at_least
@@ -29,6 +30,7 @@ class Sweep:
     slurm: dict[str, Any] = dataclasses.field(default_factory=dict)  # for submitit's SlurmExecutor
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "score_tokens", "sample_tokens")
         if not self.seeds or len(set(self.seeds)) < len(self.seeds):
             raise InputError(f"Sweep.seeds must list one or more different seeds, not {list(self.seeds)}.")

@@ -15,6 +15,7 @@ from typing import Any
 
 from flax import nnx
 
+from attnlab.checking import conform
 from attnlab.cli.gin_files import (
     SHIPPED,
     BareWord,
@@ -31,7 +32,7 @@ from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, suggest
 from attnlab.models.config import Model
-from attnlab.storage.descriptions import BUILT_IN, conform, is_plugin, parameters
+from attnlab.storage.descriptions import BUILT_IN, is_plugin, parameters
 from attnlab.storage.runs import open_model
 from attnlab.training.experiment import Experiment, Optimizer, Training
 

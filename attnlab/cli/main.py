@@ -12,6 +12,7 @@ from attnlab.errors import InputError
 # Importing and tracing make millions of objects, which Python by default scans for cycles after every 700.
 GC_THRESHOLDS = (100_000, 20, 100)
 _MODEL = "a run folder, or a pretrained model's folder or Hub name"
+_DATA = "a file, a folder, a glob or a Hub name; give several to read them all"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -34,7 +35,7 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
         each.add_argument("--model", dest="start_from", metavar="NAME", help=f"start from this: {_MODEL}")
     for each in (train, sweep, bench):
-        each.add_argument("--data", help="a file, a folder or a Hub name (default: the config's)")
+        each.add_argument("--data", action="append", help=f"{_DATA} (default: the config's)")
     for each in (train, sweep):
         each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
     train.add_argument("--dry-run", action="store_true", help="print parameters, FLOPs and compiled memory, and stop")
@@ -71,7 +72,7 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--model", required=True, metavar="NAME", help=_MODEL)
         each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Model.backend=xla")
 
-    evaluate.add_argument("--data", help="a file, a folder or a Hub name (default: the run's validation text)")
+    evaluate.add_argument("--data", action="append", help=f"{_DATA} (default: the run's validation text)")
     evaluate.add_argument("--seq-len", type=positive, metavar="N", help="tokens of context (default: as trained)")
     evaluate.add_argument(
         "--stride", type=positive, metavar="N", help="targets scored in each window (default: as trained)"

@@ -24,6 +24,8 @@ _DECODE_TOKENS = 1 << 18
 class Corpus:
     """A stream in which every document is `[start_id, *its tokens]`: a view of runs of the cached tokens."""
 
+    name = "text"  # says in words which text this is
+
     def __init__(
         self,
         tokens: UInt[np.ndarray, "stored"],

@@ -1,8 +1,9 @@
 """From a description of data to the rows that a model needs."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from attnlab.checking import check_types, kept_by_run
 from attnlab.data import corpus
 from attnlab.data.batches import Rows
 from attnlab.data.corpus import Corpus, Pairs
@@ -27,8 +28,10 @@ class Objective:
     scored: int | None = None  # a decoder's targets at the end of each row. None: all that the model predicts
     masked_share: float = 0.15  # of an encoder's tokens
     task: Task | None = None  # takes the place of the data
+    document_end: Literal["auto", "eos", "start"] = kept_by_run("eos")  # the target after a document's last token
 
     def __post_init__(self) -> None:
+        check_types(self)
         if not 1 <= self.seq_len <= MAX_SEQ_LEN:
             raise InputError(f"The sequence length (SEQ_LEN) must be from 1 to {MAX_SEQ_LEN:,}, not {self.seq_len:,}.")
         if not 0 < self.masked_share < 1:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
+from attnlab.checking import check_types, kept_by_run
 from attnlab.data import files
 from attnlab.data.locations import existing_path, is_hub_name
 from attnlab.errors import InputError
@@ -24,8 +25,8 @@ _PHRASE = re.compile(r"\b(?:[a-z]{1,7} ){3,5}[a-z]{1,7}\b")  # with no source, p
 class Data:
     """The text to read, and how to split and tokenise it. docs/data.md describes each field."""
 
-    source: str | None = None  # a file, a folder or a Hub name; None is Python's standard library
-    validation_source: str | None = None
+    source: str | tuple[str, ...] | None = None  # files, folders or Hub names; None is Python's standard library
+    validation_source: str | tuple[str, ...] | None = None
     tokenizer: str = "bytes"
     field: str = "text"  # dots reach nested fields
     source_field: str = "source"
@@ -36,8 +37,10 @@ class Data:
     encoding: str = "utf-8"
     delimiter: str | None = None  # None is the comma, semicolon, tab or bar that the header uses
     validation_share: float = 0.02
+    splitting: Literal["auto", "passages", "documents"] = kept_by_run("passages")
 
     def __post_init__(self) -> None:
+        check_types(self)
         for name, value in vars(self).items():
             if value == "":
                 raise InputError(f"Data.{name} is empty. Give it a value, or leave it unset.")

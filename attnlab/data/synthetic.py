@@ -7,6 +7,7 @@ import string
 import numpy as np
 from jaxtyping import Bool, Int
 
+from attnlab.checking import check_types
 from attnlab.data.batches import Batch, Integers
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError, require_at_least
@@ -35,6 +36,7 @@ class Passkey:
     metric = "exact"
 
     def __post_init__(self) -> None:
+        check_types(self)
         if not 0 <= (self.depth or 0) <= 1:
             raise InputError(f"Passkey.depth must be from 0 to 1, not {self.depth}.")
 
@@ -58,6 +60,7 @@ class Recall:
     metric = "accuracy"
 
     def __post_init__(self) -> None:
+        check_types(self)
         if not 1 <= self.pairs <= 26:
             raise InputError(f"Recall.pairs must be from 1 to 26, not {self.pairs}.")
 
@@ -78,6 +81,7 @@ class Copy:
     metric = "accuracy"
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "length")
 
     def example(self, rng: np.random.Generator, tokenizer: Tokenizer) -> Example:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from attnlab.checking import check_types
 from attnlab.errors import InputError
 
 
@@ -20,6 +21,7 @@ class Sampling:
     top_p: float | None = None
 
     def __post_init__(self) -> None:
+        check_types(self)
         if not 0 <= (self.temperature or 0) < math.inf:
             raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
         if self.top_k is not None and self.top_k < 1:

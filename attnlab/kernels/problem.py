@@ -1,6 +1,7 @@
 """What a kernel is given and what it returns."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -56,6 +57,11 @@ class Upstream(NamedTuple):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """To sum gradients in. They seem to depend on `delta`, or XLA would make every layer's at once."""
         return jnp.full(shape, self.delta[0, 0, 0] == jnp.inf, jnp.float32)
+
+    def folded(self, like_queries: Callable[[Array], Array], like_lse: Callable[[Array], Array]) -> "Upstream":
+        """With each array rearranged by the function for its shape."""
+        out = None if self.out is None else like_queries(self.out)
+        return Upstream(like_queries(self.d_out), like_lse(self.lse), like_lse(self.delta), out)
 
     def padded(self, queries: int, dim: int = 1) -> "Upstream":
         rows = (pad_to_multiples(x, 1, 1, queries) for x in (self.lse, self.delta))

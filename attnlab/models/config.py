@@ -12,6 +12,7 @@ from attnlab.attention.backends import BackendName
 from attnlab.attention.devices import current_device
 from attnlab.attention.documents import Queries
 from attnlab.attention.patterns import Causal, Full, Pattern, Prefix
+from attnlab.checking import check_types, kept_by_run
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.positions import Alibi, Learned, Positions, Rope, Sinusoidal
 from attnlab.models.variants import LayerAttention, Linformer, Lora, Perceiver, Projection
@@ -48,13 +49,16 @@ class Model:
     bias: bool | Literal["qkv", "attention", "mlp"] = False  # of all projections, or of only these
     tie_embeddings: bool = True
     dropout: float = 0.0
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; weights are float32
+    dtype: Literal["auto", "float32", "bfloat16"] = kept_by_run("auto")  # of the computation; weights are float32
     remat: bool | Literal["full"] = False  # True keeps attention's output, and "full" only each block's input
     mlp_chunk: int | None = None  # the most tokens that an MLP takes at a time on one device
     backend: BackendName = "auto"
     lora: Lora | None = None
+    # How far a query is from a window's sinks: as counted within the cache, as in StreamingLLM, or in the text.
+    sink_positions: Literal["auto", "cache", "text"] = kept_by_run("cache")
 
     def __post_init__(self) -> None:
+        check_types(self)
         sizes = ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "vocab_size", "encoder_layers")
         require_at_least(1, self, *sizes, "max_length", "max_documents", "mlp_chunk")
         require_at_least(1e-30, self, "norm_epsilon")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from attnlab.checking import check_types
 from attnlab.errors import InputError, require_at_least
 
 
@@ -27,6 +28,7 @@ class Sinusoidal:
     base: float = 10_000.0
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(2, self, "base")
 
     def table(self, positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape width"]:
@@ -58,6 +60,7 @@ class LinearScaling:
     factor: float
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "factor")
 
     def slowed_share(self, frequencies: np.ndarray, base: float) -> np.ndarray:
@@ -75,6 +78,7 @@ class _RampedScaling:
     fast_turns: float = 32.0
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "factor", "original_length")
         if not 0 < self.slow_turns < self.fast_turns:
             raise InputError(f"{type(self).__name__} needs 0 < slow_turns < fast_turns.")
@@ -112,6 +116,7 @@ class Rope:
     scaling: LinearScaling | YarnScaling | Llama3Scaling | None = None
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(2, self, "base")
 
     def frequencies(self, dim: int) -> Float[np.ndarray, "dim//2"]:

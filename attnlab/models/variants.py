@@ -5,6 +5,7 @@ import functools
 from typing import Literal, get_args
 
 from attnlab.attention.patterns import Pattern
+from attnlab.checking import check_types
 from attnlab.errors import InputError, require_at_least
 
 
@@ -26,6 +27,7 @@ class Linformer:
     sharing: Literal["none", "headwise", "key_value", "layerwise"] = "headwise"
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "rows", "chunk", "window")
         if self.causal and self.window < self.chunk:
             raise InputError(
@@ -48,6 +50,7 @@ class Perceiver:
     latents: int
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "latents")
 
 
@@ -63,6 +66,7 @@ class Lora:
     targets: tuple[Projection, ...] = ("query", "value")
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(1, self, "rank")
         require_at_least(1e-30, self, "alpha")
         if not self.targets or not set(self.targets) <= set(get_args(Projection)):

@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import math
 import sys
-import types
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +10,11 @@ from typing import Any
 from flax import nnx
 
 from attnlab.attention import patterns
-from attnlab.attention.patterns import Pattern
+from attnlab.checking import conform
 from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.data.synthetic import Task
-from attnlab.errors import InputError, suggest
+from attnlab.errors import InputError
 from attnlab.models import positions, variants
 from attnlab.models.config import Model
 
@@ -32,7 +30,6 @@ BUILT_IN: dict[str, type] = {
     )
 }
 OBJECT, LAYER = "@", "@layer"  # the keys that name a class: one to call now, and a layer that the model calls
-_MISMATCH = object()
 
 
 def parameters(kind: type) -> dict[str, inspect.Parameter]:
@@ -48,16 +45,6 @@ def parameters(kind: type) -> dict[str, inspect.Parameter]:
 
 def is_plugin(kind: object) -> bool:
     return isinstance(kind, type) and (issubclass(kind, nnx.Module) or inspect.isfunction(getattr(kind, "parts", None)))
-
-
-def conform(value: Any, annotation: Any, name: str) -> Any:
-    """`value` as that type. Only exact changes are made: 1e3 serves as an int, and a list as a tuple."""
-    if (result := _conform(value, annotation)) is _MISMATCH:
-        options = [typing.get_args(annotation), *map(typing.get_args, typing.get_args(annotation))]
-        words = [option for group in options for option in group if isinstance(option, str)]
-        hint = f" {suggest(value, words)}" if words and isinstance(value, str) else ""
-        raise InputError(f"{name} must be {_in_words(annotation)}, not {value!r}.{hint}")
-    return result
 
 
 def describe(value: Any) -> Any:
@@ -113,45 +100,3 @@ def _imported_plugin(name: str) -> type:
             f"pass --import path/to/{module}.py, or in Python import {module} first."
         )
     return typing.cast(type, kind)
-
-
-def _conform(value: Any, annotation: Any) -> Any:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (typing.Union, types.UnionType):
-        return next(
-            (each for each in (_conform(value, kind) for kind in arguments) if each is not _MISMATCH), _MISMATCH
-        )
-    if origin is typing.Literal:
-        return value if value in arguments else _MISMATCH
-    if origin in (tuple, list) and isinstance(value, tuple | list):
-        items = [_conform(each, arguments[0] if arguments[1:] in ((), (...,)) else Any) for each in value]
-        return _MISMATCH if any(each is _MISMATCH for each in items) else origin(items)
-    if origin is dict and isinstance(value, dict):
-        pairs = {_conform(key, arguments[0]): _conform(each, arguments[1]) for key, each in value.items()}
-        return _MISMATCH if any(each is _MISMATCH for each in (*pairs, *pairs.values())) else pairs
-    if annotation in (int, float):
-        exact = type(value) in (int, float) and (annotation is float or (math.isfinite(value) and value == int(value)))
-        return annotation(value) if exact else _MISMATCH
-    if annotation in (Any, inspect.Parameter.empty) or not isinstance(origin or annotation, type):
-        return value
-    return value if isinstance(value, origin or annotation) else _MISMATCH
-
-
-def _in_words(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(dict.fromkeys(map(_in_words, arguments)))
-    if origin is typing.Literal:
-        return " or ".join(map(repr, arguments))
-    if origin is dict:
-        return f"a dict from {_in_words(arguments[0])} to {_in_words(arguments[1])}"
-    words = {
-        int: "a whole number",
-        float: "a number",
-        str: "a quoted string",
-        bool: "True or False",
-        type(None): "None",
-    }
-    words |= {tuple: "a list", list: "a list", Pattern: "a pattern such as @Causal()"}
-    words |= dict.fromkeys((type, functools.partial), "a Flax layer")
-    return words.get(origin or annotation) or f"@{annotation.__name__}()"

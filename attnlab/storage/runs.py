@@ -24,9 +24,9 @@ from attnlab.storage import checkpoints
 from attnlab.storage.checkpoints import Items
 from attnlab.storage.descriptions import rebuild
 from attnlab.storage.hugging_face.pretrained import CONFIG, Pretrained
+from attnlab.storage.migrations import FORMAT_VERSION, migrated
 from attnlab.storage.stored import StoredModel
 
-FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the items of a checkpoint
 
 
@@ -58,11 +58,11 @@ class Run(StoredModel):
             version = manifest["format_version"]
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.manifest_file} is damaged, or not attnlab's: {error!r}.") from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"{self.folder} has format version {version}, and this attnlab reads {FORMAT_VERSION}. Upgrade it."
             )
-        return manifest
+        return migrated(manifest)
 
     @property
     def checkpoints(self) -> epath.Path:
@@ -79,7 +79,7 @@ class Run(StoredModel):
         # In a bucket, orbax deletes any folder that it finds there, as a save that was cut short.
         if not copy.exists() and any(not path.name.startswith(".") for path in self.checkpoints.glob("*")):
             raise InputError(f"{self.checkpoints} holds files that are not attnlab's. Choose an empty folder.")
-        return None if latest is None else json.loads(copy.read_bytes())
+        return None if latest is None else migrated(json.loads(copy.read_bytes()))
 
     def begun(self) -> dict[str, Any] | None:
         """The manifest of the run that training here would continue, if there is one."""

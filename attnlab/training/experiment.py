@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax
 import optax
 
+from attnlab.checking import check_types, with_kept_values
 from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, require_at_least
@@ -30,6 +31,7 @@ class Optimizer:
     beta2: float = 0.95
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_at_least(0, self, "learning_rate", "warmup_steps", "weight_decay")
         require_at_least(1e-30, self, "clip_norm")
         for name, below in (("beta1", 1), ("beta2", 1), ("learning_rate", float("inf"))):
@@ -72,6 +74,7 @@ class Training:
     mesh: dict[str, int] = dataclasses.field(default_factory=dict)  # sizes of data, fsdp, context and tensor
 
     def __post_init__(self) -> None:
+        check_types(self)
         counts = [field.name for field in dataclasses.fields(self) if field.name not in _NOT_COUNTS]
         require_at_least(1e-6, self, "peak_tflops")
         require_at_least(1, self, *counts)
@@ -105,6 +108,7 @@ class Experiment:
     training: Training = dataclasses.field(default_factory=Training)
 
     def __post_init__(self) -> None:
+        check_types(self)
         self.objective.stride(self.model)
         if self.model.lora and not self.training.start_from:
             raise InputError("Model.lora adapts a trained model. Name one with --model.")
@@ -116,6 +120,11 @@ class Experiment:
         if self.model.dtype != "auto":
             return self
         return dataclasses.replace(self, model=dataclasses.replace(self.model, dtype=dtype))
+
+    def continuing(self, manifest: dict[str, Any] | None) -> "Experiment":
+        """With each "auto" setting as the run of that manifest has it, or else as a new run takes it."""
+        parts = {name: with_kept_values(part, (manifest or {}).get(name, {})) for name, part in vars(self).items()}
+        return Experiment(**parts)
 
     @property
     def work(self) -> Work:

@@ -52,7 +52,7 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
     mesh = make_mesh(training.mesh, experiment.work)
     selection.require_device(experiment.model.backend, device)
     run = Run(Path(workdir).expanduser(), checkpoint_folder=training.checkpoint_folder)
-    plan = Plan.of(experiment.defaulting_to(run.dtype()))
+    plan = Plan.of(experiment.continuing(run.begun()))
     plan.require_same_run(run)
     with run.locked() if hosts.is_leader() else contextlib.nullcontext(), advice_on_memory():
         plan.require_same_run(run)  # again, now that no other process can change the answer

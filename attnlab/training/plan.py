@@ -50,6 +50,7 @@ class Plan:
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Plan":
+        experiment = experiment.continuing(None)
         tokenizer = load_tokenizer(experiment.data.tokenizer)
         model, objective = with_vocabulary(experiment.model, tokenizer).with_dtype(), experiment.objective
         training = experiment.training.anchored()

@@ -3,10 +3,10 @@
 from typing import Any
 
 from attnlab.attention.patterns import Causal, Window
+from attnlab.checking import conform
 from attnlab.errors import InputError
 from attnlab.models.config import Model
 from attnlab.models.positions import Learned, LinearScaling, Llama3Scaling, Rope, YarnScaling
-from attnlab.storage.descriptions import conform
 
 type Settings = dict[str, Any]
 
