@@ -3,7 +3,9 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import batched, chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import xxhash
 from jaxtyping import Int
 from tokenizers import pre_tokenizers
 
-from attnlab.data.locations import cause_of, download, existing_path, is_hub_name
+from attnlab.data.locations import at_revision, cause_of, download, existing_path, is_hub_name
 from attnlab.errors import InputError
 
 type Ids = Int[np.ndarray, "tokens"]
@@ -39,6 +41,22 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> Ids:
         return np.concatenate([np.empty(0, np.int32), *self.encode_stream([text])])
+
+    def lost_share(self, text: str) -> float:
+        """The share of the text's UTF-8 bytes that encoding and decoding drop or change.
+
+        White space round the text does not count, since many decoders strip it, and nor does what a decoder adds.
+        """
+        lost = Counter(text.strip()) - Counter(self.decode(self.encode(text)))
+        return sum(count * len(character.encode()) for character, count in lost.items()) / max(len(text.encode()), 1)
+
+    @property
+    @abstractmethod
+    def byte_lengths(self) -> Int[np.ndarray, "vocabulary"]:
+        """How many UTF-8 bytes of text each id stands for. A special token stands for none.
+
+        The space that some tokenizers put before a text's first word counts as a byte of that word's token.
+        """
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
@@ -70,6 +88,10 @@ class ByteTokenizer(Tokenizer):
     vocab_size = 257
     start_id = 256
     stop_ids = (start_id,)
+
+    @cached_property
+    def byte_lengths(self) -> Int[np.ndarray, "vocabulary"]:
+        return (np.arange(self.vocab_size) != self.start_id).astype(np.int32)
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
         encoded = [text.encode() for text in texts]
@@ -128,6 +150,29 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{start_id} {definition}".encode())
 
+    @cached_property
+    def byte_lengths(self) -> Int[np.ndarray, "vocabulary"]:
+        lengths = np.zeros(self.vocab_size, np.int32)
+        vocabulary = self._backend.get_vocab(with_added_tokens=False)
+        ids = list(vocabulary.values())
+        if self._decodes_with("ByteLevel"):  # such a vocabulary spells each byte as one character
+            lengths[ids] = list(map(len, vocabulary))
+        else:
+            # Each token is decoded between two others, since decoders drop spaces at either end of a text.
+            rows = [[self.start_id, self.start_id], *([self.start_id, token, self.start_id] for token in ids)]
+            frame, *framed = self._backend.decode_batch(rows, skip_special_tokens=False)
+            lengths[ids] = [len(text.encode()) - len(frame.encode()) for text in framed]
+            lengths[list(self.fallback_ids)] = 1
+        for index, token in self._backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if token.special else len(token.content.encode())
+        return lengths
+
+    @cached_property
+    def fallback_ids(self) -> frozenset[int]:
+        if not self._decodes_with("ByteFallback"):
+            return frozenset()
+        return frozenset(self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)) - {None}
+
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
         rows = self._encode(*texts)
         return np.fromiter(chain.from_iterable(rows), np.int32), np.fromiter(map(len, rows), np.int64)
@@ -157,6 +202,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def adds_start_by_itself(self) -> bool:
         return self._backend.encode("a").ids[:1] == [self.start_id]
+
+    def _decodes_with(self, step: str) -> bool:
+        decoder = self._backend.decoder
+        return decoder is not None and f'"type":"{step}"' in decoder.__getstate__().decode()
 
     def _encode(self, *texts: str) -> list[list[int]]:
         try:
@@ -230,11 +279,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`name` is "bytes", a Hub model, a folder that holds tokenizer.json, or that file."""
     if name == "bytes":
         return ByteTokenizer()
-    path = (
-        download(name, ["tokenizer.json", *_SETTINGS_FILES])
-        if is_hub_name(name)
-        else existing_path(name, "Data.tokenizer (unless it is 'bytes')")
-    )
+    if is_hub_name(name):
+        path = download(name, ["tokenizer.json", *_SETTINGS_FILES])
+        name = at_revision(name, path.name)
+    else:
+        path = existing_path(name, "Data.tokenizer (unless it is 'bytes')")
     if path.is_dir():
         path /= "tokenizer.json"
     settings: dict[str, Any] = {}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from attnlab.data.locations import download
+from attnlab.data.locations import at_revision, download
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
 from attnlab.models.config import Model
@@ -25,8 +25,9 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # old fi
 
 class Pretrained(StoredModel):
     def __init__(self, name: str, on_hub: bool = False, revision: str | None = None) -> None:
+        """A Hub model is pinned on opening: its weights and its tokenizer come from the commit of its config."""
         self.name, self._on_hub = name, on_hub
-        self._folder = download(name, [CONFIG], revision) if on_hub else Path(name)
+        self._folder = download(at_revision(name, revision) if revision else name, [CONFIG]) if on_hub else Path(name)
         self._settings = _read_json(self._folder / CONFIG)
         try:
             self._config = read_config(self._settings)
@@ -37,7 +38,7 @@ class Pretrained(StoredModel):
         return self._config
 
     def tokenizer_name(self) -> str:
-        return self.name
+        return self._pinned_name() if self._on_hub else self.name
 
     def revision(self) -> str | None:
         return self._folder.name if self._on_hub else None  # the Hub's cache names a folder after its commit
@@ -70,6 +71,9 @@ class Pretrained(StoredModel):
             raise InputError(f"{self.name} has its own {HEAD}, though its {CONFIG} says tie_word_embeddings.")
         return nested(weights)
 
+    def _pinned_name(self) -> str:
+        return at_revision(self.name, self._folder.name)
+
     def _tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for path in self._files():
             with _reading(path), safetensors.safe_open(path, framework="numpy") as file:
@@ -78,7 +82,7 @@ class Pretrained(StoredModel):
 
     def _files(self) -> list[Path]:
         if self._on_hub:
-            download(self.name, [WEIGHTS, INDEX], self.revision())
+            download(self._pinned_name(), [WEIGHTS, INDEX])
         if (self._folder / WEIGHTS).exists():
             return [self._folder / WEIGHTS]
         if not (self._folder / INDEX).exists():
@@ -86,7 +90,7 @@ class Pretrained(StoredModel):
         with _reading(self._folder / INDEX):
             shards = sorted({Path(name).name for name in _read_json(self._folder / INDEX)["weight_map"].values()})
         if self._on_hub:
-            download(self.name, shards, self.revision())
+            download(self._pinned_name(), shards)
         return [self._folder / name for name in shards]
 
 
