@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from exported_bases import BASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnlab import Copy, InputError, Passkey, Recall
+from attnlab import Copy, InputError, Model, Passkey, Recall
 from attnlab.data.batches import evaluation_batches, training_batch
 from attnlab.data.corpus import Corpus, Pairs
+from attnlab.data.loading import Objective, with_vocabulary
 from attnlab.data.objectives import MaskedTokens, NextTokens, Translations
 from attnlab.data.synthetic import TaskRows
 from attnlab.data.tokenizers import load_tokenizer
@@ -79,7 +81,7 @@ def test_masking_follows_berts_shares():
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), max_size=8))
 def test_pairs_stay_together_and_targets_end_with_the_start_token(sizes):
     (source, sources), (target, targets) = (numbered(side) for side in zip((1, 1), *sizes, strict=True))
-    batch, found = everything(Translations(Pairs(source, target), BYTES, 11, 99)), []
+    batch, found = everything(Translations(Pairs(source, target), 256, 11, 99)), []
     for row in zip(batch.source, batch.source_segment_ids, batch.tokens, batch.targets, batch.segment_ids, strict=True):
         found += [
             (row[0][row[1] == i].tolist(), row[2][row[4] == i].tolist(), row[3][row[4] == i].tolist())
@@ -88,6 +90,26 @@ def test_pairs_stay_together_and_targets_end_with_the_start_token(sizes):
     assert found == [
         ([256, *s], [256, *t], [*t, 256]) for s, t in zip(sources, targets, strict=True) if max(len(s), len(t)) < 11
     ]
+
+
+@pytest.mark.parametrize(("document_end", "end"), [("auto", 3), ("eos", 3), ("start", 1)])
+def test_documents_end_with_eos_unless_the_run_says_otherwise(document_end, end):
+    tokenizer = load_tokenizer(str(BASES / "several_eos"))  # its BOS is 1, and its EOS is 3
+    corpus = Corpus(np.array([1, 10, 11, 1, 12], np.uint16), np.array([(3, 2, 0), (2, 1, 0)], RECORD))
+    objective = Objective(5, document_end=document_end)
+    for text, shape in ((corpus, "decoder"), (Pairs(corpus, corpus), "encoder_decoder")):
+        batch = training_batch(objective.rows(text, Model(shape), tokenizer, training=True), 0, 0, 1)
+        steps = zip(batch.tokens[batch.scored], batch.targets[batch.scored], strict=True)
+        assert sorted(steps) == [(1, 10), (1, 12), (10, 11), (11, end), (12, end)]
+
+
+def test_a_model_may_lack_special_tokens_that_it_never_meets():
+    corpus = numbered([5])[0]
+    model = with_vocabulary(Model(vocab_size=256), BYTES)
+    with pytest.raises(InputError, match=r"Documents begin with the token '<\|start\|>', whose id is 256"):
+        Objective(4).rows(corpus, model, BYTES)
+    with pytest.raises(InputError, match="needs 257"):
+        with_vocabulary(Model(vocab_size=255), BYTES)
 
 
 def examples(task, length):

@@ -1,12 +1,17 @@
 import json
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pytest
+from exported_bases import BASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from small_models import small
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+import attnlab
+from attnlab import Passkey
 from attnlab.data import tokenizers as module
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.errors import InputError
@@ -126,3 +131,60 @@ def test_bad_tokenizers_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": 3}')
     with pytest.raises(InputError, match=r"Cannot read .*tokenizer\.json"):
         load_tokenizer(str(tmp_path))
+
+
+def test_saving_replaces_the_tokenizer_that_a_folder_held(tmp_path):
+    load_tokenizer(str(BASES / "several_eos")).save(tmp_path / "saved")
+    (tmp_path / "config.json").write_text('{"password": "another program\'s"}')
+    bare = load(train("byte_level"), tmp_path)
+    bare.save(tmp_path / "saved")
+    again = load_tokenizer(str(tmp_path / "saved"))
+    assert (again.fingerprint, again.stop_ids) == (bare.fingerprint, (0,))
+    assert not any(b"password" in path.read_bytes() or ".jinja" in path.name for path in tmp_path.glob("saved/**/*.*"))
+
+
+@pytest.mark.parametrize("name", ["bytes", BASES / "no_bos", BASES / "older"], ids=["bytes", "byte_level", "fallback"])
+def test_a_lossless_tokenizer_accounts_for_every_byte(name):
+    tokenizer = load_tokenizer(str(name))
+    added_space = name == BASES / "older"
+    for seed in range(20):
+        text = prose(30, seed) + "鬱 Ö"
+        assert tokenizer.lost_share(text) == 0
+        assert tokenizer.byte_lengths[tokenizer.encode(text)].sum() == len(text.encode()) + added_space
+    assert tokenizer.byte_lengths[[tokenizer.start_id, tokenizer.end_id]].tolist() == [0, 0]
+
+
+def test_lost_text_is_measured_in_bytes(tmp_path):
+    tokenizer = load(train("prefixed"), tmp_path)
+    assert tokenizer.lost_share(" the whale") == tokenizer.lost_share("") == 0
+    assert tokenizer.lost_share("the Ä whale") == 2 / 12
+    with pytest.raises(InputError, match="digits of a pass key"):
+        Passkey().example(np.random.default_rng(0), tokenizer)
+
+
+def streamed(tokenizer, prompt, bursts, monkeypatch):
+    """The pieces of text when the model writes these bursts of tokens."""
+    monkeypatch.setattr("attnlab.generation.text.generate_ids", lambda *_, **__: (each[None] for each in bursts))
+    return list(attnlab.stream(SimpleNamespace(config=small(vocab_size=300)), tokenizer, prompt))
+
+
+@pytest.mark.parametrize("prompt", ["the", "日本語"])
+@pytest.mark.parametrize("burst", [1, 2, 4, 5])
+def test_characters_that_fall_back_to_bytes_are_streamed_whole(prompt, burst, monkeypatch):
+    tokenizer = load_tokenizer(str(BASES / "older"))
+    ids = tokenizer.encode(f"{prompt}鬱蒼한あ the 鬱")[len(tokenizer.encode(prompt)) :]
+    pieces = streamed(tokenizer, prompt, np.split(ids, range(burst, len(ids), burst)), monkeypatch)
+    assert "".join(pieces) == "鬱蒼한あ the 鬱"
+
+
+@pytest.mark.parametrize("name", ["no_bos", "older"])
+def test_any_tokens_stream_as_the_library_decodes_them(name, monkeypatch):
+    tokenizer, library = load_tokenizer(str(BASES / name)), Tokenizer.from_file(str(BASES / name / "tokenizer.json"))
+    usual = [library.encode(text, add_special_tokens=False).ids for text in ("the", " ", "鬱蒼", "é", "<|eot|>", "😀")]
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        ids = np.concatenate([usual[index] for index in rng.integers(len(usual), size=8)])
+        ids = np.where(rng.random(len(ids)) < 0.1, rng.integers(3, 260, len(ids)), ids)[: rng.integers(1, 30)]
+        prompt = ["", "the"][seed % 2]
+        found = "".join(streamed(tokenizer, prompt, np.split(ids, np.sort(rng.integers(30, size=9))), monkeypatch))
+        assert prompt + found == library.decode([*tokenizer.encode(prompt), *ids])

@@ -14,6 +14,7 @@ from small_models import small
 
 import attnlab
 from attnlab import InputError, Window
+from attnlab.cli.config import Config, read_configs
 from attnlab.cli.main import main
 from attnlab.data.tokenizers import ByteTokenizer, load_tokenizer
 from attnlab.generation.decoding import Decoding, generate_ids
@@ -33,29 +34,51 @@ def assert_gives(model, answers):
     np.testing.assert_allclose(entropy, answers["entropy"], atol=0.01, rtol=0)
 
 
+def thorough(*values):
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_models_that_transformers_wrote(family):
+    assert_gives(open_model(ANSWERS / family).model(), np.load(ANSWERS / f"{family}.npz"))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", *thorough("llama", "mistral")])
+def test_random_models_continue_a_prompt_as_in_transformers(family):
     model, answers = open_model(ANSWERS / family).model(), np.load(ANSWERS / f"{family}.npz")
-    assert_gives(model, answers)
     greedy = np.concatenate(list(generate_ids(model, [answers["prompt"]], 24, Decoding())), axis=1)
     np.testing.assert_array_equal(greedy[0], answers["greedy"])
 
 
-@pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.thorough)]
-)
-def test_real_models(name, monkeypatch):
+def from_the_hub(load, name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     try:
-        model, tokenizer = attnlab.load(name)
+        return load(name)
     except InputError as error:
         if "the Hub gave no model" not in str(error):
             raise
         pytest.skip(f"{name} cannot be downloaded here")
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", *thorough("HuggingFaceTB/SmolLM2-135M")])
+def test_real_models(name, monkeypatch):
+    model, tokenizer = from_the_hub(attnlab.load, name, monkeypatch)
     answers = np.load(ANSWERS / f"{name.partition('/')[2]}-hub.npz")
     np.testing.assert_array_equal(tokenizer.encode(str(answers["text"])), answers["ids"])
     assert_gives(model, answers)
+
+
+@pytest.mark.parametrize("name", thorough("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"))
+def test_real_models_continue_a_prompt_as_in_transformers(name, monkeypatch):
+    model, tokenizer = from_the_hub(attnlab.load, name, monkeypatch)
+    answers = np.load(ANSWERS / f"{name.partition('/')[2]}-hub.npz")
     assert attnlab.generate(model, tokenizer, str(answers["prompt_text"]), 24) == answers["greedy_text"]
+
+
+def test_the_tokenizer_for_wmt14_loses_no_german(monkeypatch):
+    name = Config(read_configs(["configs/wmt14.gin"])).experiment().data.tokenizer
+    tokenizer, text = from_the_hub(load_tokenizer, name, monkeypatch), "Die Änderung in Österreich: „Übergröße“, 5 €"
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 @pytest.mark.parametrize("family", exported.SETTINGS)
@@ -115,9 +138,9 @@ def changed_copy(family, folder, **changes):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is dynamic"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("llama", {"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ("llama", {"attention_chunk_size": 4}, "attention_chunk_size"),
         ("llama", {"sliding_window": 4}, "sliding_window"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
+        ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "rope_parameters"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
     ],
 )

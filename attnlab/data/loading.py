@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from attnlab.checking import check_types, kept_by_run
 from attnlab.data import corpus
 from attnlab.data.batches import Rows
@@ -18,6 +20,7 @@ from attnlab.models.variants import Linformer, Perceiver
 type Text = Corpus | Pairs | None  # None where a task makes the rows
 
 MAX_SEQ_LEN = 2**24  # float32 holds every position up to here
+_SCANNED_TOKENS = 1 << 20  # at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,16 +55,23 @@ class Objective:
             raise InputError(f"Prefix.length leaves nothing to predict in a sequence of {self.seq_len}.")
         return self.scored or most
 
+    def end_id(self, tokenizer: Tokenizer) -> int:
+        return tokenizer.start_id if self.document_end == "start" else tokenizer.end_id
+
     def rows(self, text: Text, model: Model, tokenizer: Tokenizer, training: bool = False) -> Rows:
+        # A decoder's evaluation scores only the text's own tokens.
+        end_id = self.end_id(tokenizer) if training or isinstance(text, Pairs) else tokenizer.start_id
+        tokenizer.require_embedded(np.array([tokenizer.start_id, end_id]), model.vocab_size)
+        _require_embedded(text, model, tokenizer)
         if text is None:
             assert self.task is not None
             return TaskRows(self.task, tokenizer, self.seq_len, self.stride(model), 2**20 if training else 512)
         if isinstance(text, Pairs):
             limited = any(isinstance(spec, Linformer) for spec in as_tuple(model.encoder_attention))
-            return Translations(text, tokenizer, self.seq_len, model.max_documents if limited else self.seq_len)
+            return Translations(text, end_id, self.seq_len, model.max_documents if limited else self.seq_len)
         if model.shape == "encoder":
             return MaskedTokens(text, tokenizer, self.seq_len, model.max_documents, self.masked_share)
-        return NextTokens(text, self.seq_len, self.stride(model), training)
+        return NextTokens(text, self.seq_len, self.stride(model), training, end_id)
 
 
 class Splits(NamedTuple):
@@ -70,8 +80,7 @@ class Splits(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        sides = [side for text in self if text for side in (text if isinstance(text, Pairs) else (text,))]
-        return "-".join(side.fingerprint for side in sides)
+        return "-".join(side.fingerprint for text in self for side in _sides(text))
 
 
 def load_splits(data: Data, objective: Objective, model: Model, tokenizer: Tokenizer) -> Splits:
@@ -87,6 +96,23 @@ def load_whole(data: Data, model: Model, tokenizer: Tokenizer) -> Corpus | Pairs
 
 def with_vocabulary(model: Model, tokenizer: Tokenizer) -> Model:
     needed = tokenizer.vocab_size + (model.shape == "encoder")  # and the mask token
-    if model.vocab_size is not None and model.vocab_size < needed:
-        raise InputError(f"Model.vocab_size is {model.vocab_size}, and the tokenizer {tokenizer.name} needs {needed}.")
-    return dataclasses.replace(model, vocab_size=model.vocab_size or needed)
+    size = model.vocab_size or needed
+    # A pretrained model may lack special tokens that were added to its tokenizer later. No text gives those.
+    if size < needed and (model.shape == "encoder" or tokenizer.byte_lengths[size:].any()):
+        raise InputError(f"Model.vocab_size is {size}, and the tokenizer {tokenizer.name} needs {needed}.")
+    return dataclasses.replace(model, vocab_size=size)
+
+
+def _sides(text: Text) -> tuple[Corpus, ...]:
+    return () if text is None else tuple(text) if isinstance(text, Pairs) else (text,)
+
+
+def _require_embedded(text: Text, model: Model, tokenizer: Tokenizer) -> None:
+    """Reads through the text only if the tokenizer has ids past the model's embedding table."""
+    if model.vocab_size is None or tokenizer.vocab_size <= model.vocab_size:
+        return
+    for side in _sides(text):
+        total = int(side.offsets[-1])
+        for first in range(0, total, _SCANNED_TOKENS):
+            ids = side.take(np.arange(first, min(first + _SCANNED_TOKENS, total)))
+            tokenizer.require_embedded(ids, model.vocab_size)

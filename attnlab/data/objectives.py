@@ -16,12 +16,16 @@ logger = logging.getLogger(__name__)
 class NextTokens:
     """Windows of `length` tokens, `stride` apart, that each score their last `stride` targets.
 
-    In training, the stream is a ring that turns by a random amount each epoch, and the start token is a target, so
-    that the model learns to end a document. In evaluation each token of the text is a target once, and no other.
+    In training, the stream is a ring that turns by a random amount each epoch, and the target after a document's
+    last token is `end_id`, so that the model learns to end a document. None stands for the next one's start token.
+    In evaluation each token of the text is a target once, and no other.
     """
 
-    def __init__(self, corpus: Corpus, length: int, stride: int, training: bool = False) -> None:
+    def __init__(
+        self, corpus: Corpus, length: int, stride: int, training: bool = False, end_id: int | None = None
+    ) -> None:
         self.corpus, self.length, self.stride, self.training = corpus, length, stride, training
+        self.end_id = end_id
         self.bytes_per_target = _bytes_per_token(corpus)
 
     def __len__(self) -> int:
@@ -38,7 +42,8 @@ class NextTokens:
         if not self.training:
             segment_ids *= (places[:, :-1] >= 0) & (places[:, 1:] < total)
             scored = scored & (segment_ids > 0) & ~opens[:, 1:]
-        return Batch(stream[:, :-1], segment_ids, stream[:, 1:], scored)
+        targets = stream[:, 1:] if self.end_id is None else np.where(opens[:, 1:], self.end_id, stream[:, 1:])
+        return Batch(stream[:, :-1], segment_ids, targets, scored)
 
 
 class MaskedTokens:
@@ -64,10 +69,11 @@ class MaskedTokens:
 
 
 class Translations:
-    """Whole pairs, packed. A target text ends with the start token. Pairs that do not fit a row are left out."""
+    """Whole pairs, packed. A target text ends with `end_id`. Pairs that do not fit a row are left out."""
 
-    def __init__(self, pairs: Pairs, tokenizer: Tokenizer, length: int, documents: int) -> None:
-        self.start_id, self.length = tokenizer.start_id, length
+    def __init__(self, pairs: Pairs, end_id: int, length: int, documents: int) -> None:
+        self.end_id = end_id
+        self.length = length
         sides = [Pieces.documents(corpus) for corpus in pairs]
         longer = np.maximum(sides[0].lengths, sides[1].lengths)
         if longer.min() > length:
@@ -86,7 +92,7 @@ class Translations:
             side.fill(self.firsts[index], self.firsts[index + 1], self.length) for side in self.sides
         )
         continues = np.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (0, 1)))
-        return Batch(tokens, ids, np.where(continues, np.roll(tokens, -1, axis=1), self.start_id), ids > 0, *source)
+        return Batch(tokens, ids, np.where(continues, np.roll(tokens, -1, axis=1), self.end_id), ids > 0, *source)
 
 
 def _bytes_per_token(corpus: Corpus) -> float:

@@ -41,6 +41,7 @@ class Passkey:
             raise InputError(f"Passkey.depth must be from 0 to 1, not {self.depth}.")
 
     def example(self, rng: np.random.Generator, tokenizer: Tokenizer) -> Example:
+        _require_digits(tokenizer)
         key = f" {rng.integers(10_000, 100_000)}"
         prompt, answer = _encode(tokenizer, " The pass key was"), tokenizer.encode(key)
         question = np.concatenate([prompt, answer])
@@ -125,6 +126,13 @@ class TaskRows:
 @functools.lru_cache(maxsize=16)
 def _encode(tokenizer: Tokenizer, text: str) -> Tokens:
     return tokenizer.encode(text)
+
+
+@functools.lru_cache(maxsize=16)
+def _require_digits(tokenizer: Tokenizer) -> None:
+    """If digits became the unknown token, all keys would look the same, and any model would seem to find them."""
+    if tokenizer.lost_share(string.digits):
+        raise InputError(f"The tokenizer {tokenizer.name} cannot write the digits of a pass key.")
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,6 +1,6 @@
 """Text to ids and back: UTF-8 bytes, or any Hugging Face tokenizer.json."""
 
-import json
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import batched, chain
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import tokenizers
@@ -17,6 +17,8 @@ from jaxtyping import Int
 from tokenizers import pre_tokenizers
 
 from attnlab.data.locations import at_revision, cause_of, download, existing_path, is_hub_name
+from attnlab.data.special_tokens import find_end_ids, find_start_id, special_tokens
+from attnlab.data.tokenizer_files import DEFINITION, DOWNLOADS, NOTES, TOKENIZER_CONFIG, TokenizerFiles, reading
 from attnlab.errors import InputError
 
 type Ids = Int[np.ndarray, "tokens"]
@@ -24,8 +26,6 @@ type Ids = Int[np.ndarray, "tokens"]
 # A long text is encoded in sections of about this many characters: the library needs over 100 bytes for each.
 SECTION = 1 << 15
 _CONTEXT = 256
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json")
-_USUAL_START_TOKENS = ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[CLS]")
 _ADDED_START_TOKEN = "<|start|>"
 
 
@@ -34,10 +34,38 @@ class Tokenizer(ABC):
 
     name: str
     vocab_size: int
-    start_id: int
+    start_id: int  # opens every document
+    end_id: int  # EOS, or the start token if there is none
     stop_ids: tuple[int, ...]  # they end a generated text
-    fingerprint: str
+    special_ids: frozenset[int]
+    fallback_ids: frozenset[int] = frozenset()  # single bytes, which spell what the vocabulary has no token for
+    fingerprint: str  # tokenizers with the same fingerprint give the same tokens
     opens_prompts = True  # a prompt gets the start token, as a document does
+    is_pretrained = False  # it comes from a Hugging Face model, and not from a run
+    trained_length = 0  # the longest context at which a run has trained with it
+
+    def for_run(self, base: "Tokenizer | None", end_id: int, length: int) -> Self:
+        """This tokenizer as a run keeps it. `base` is that of the model which the run starts from, if any.
+
+        A tuned model reads prompts as its base does, and generation stops at `end_id`, which ended its documents.
+        """
+        tokenizer = copy.copy(self)
+        tokenizer.opens_prompts = base.opens_prompts if base else True
+        tokenizer.stop_ids = tuple(dict.fromkeys([*self.stop_ids, end_id]))
+        tokenizer.trained_length = max(length, base.trained_length if base else 0)
+        return tokenizer
+
+    def require_embedded(self, ids: Int[np.ndarray, "*shape"], table_size: int | None) -> None:
+        """A model may lack some of its tokenizer's tokens, such as one added for padding. Using one is an error."""
+        if table_size is not None and (largest := int(ids.max(initial=0))) >= table_size:
+            [piece] = self.pieces([largest])
+            use = {self.end_id: "Documents end with", self.start_id: "Documents begin with"}.get(
+                largest, "The text has"
+            )
+            raise InputError(
+                f"{use} the token {piece!r}, whose id is {largest}, and the model's embedding table ends at id "
+                f"{table_size - 1}. The tokenizer {self.name} has tokens that this model lacks."
+            )
 
     def encode(self, text: str) -> Ids:
         return np.concatenate([np.empty(0, np.int32), *self.encode_stream([text])])
@@ -75,19 +103,23 @@ class Tokenizer(ABC):
         """One string to display for each id."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Writes the files from which `load_tokenizer`, or transformers, makes this tokenizer again, offline."""
+    def in_hugging_face_form(self) -> "HuggingFaceTokenizer":
+        """A tokenizer that gives the same ids, and is made of files that transformers reads."""
 
-    def adds_start_by_itself(self) -> bool:
-        """Whether transformers would put the start token before a text."""
-        return True
+    def save(self, folder: Path) -> None:
+        """Writes the files from which `load_tokenizer` makes this tokenizer again, offline."""
+        files = TokenizerFiles(self.in_hugging_face_form().files)
+        usage = {"opens_prompts": self.opens_prompts, "stop_ids": self.stop_ids, "trained_length": self.trained_length}
+        files.put(NOTES, files.settings(NOTES) | usage)
+        files.write(folder)
 
 
 class ByteTokenizer(Tokenizer):
     name = fingerprint = "bytes"
     vocab_size = 257
-    start_id = 256
+    start_id = end_id = 256
     stop_ids = (start_id,)
+    special_ids = frozenset(stop_ids)
 
     @cached_property
     def byte_lengths(self) -> Int[np.ndarray, "vocabulary"]:
@@ -111,7 +143,7 @@ class ByteTokenizer(Tokenizer):
             for byte in np.asarray(ids).tolist()
         ]
 
-    def save(self, folder: Path) -> None:
+    def in_hugging_face_form(self) -> "HuggingFaceTokenizer":
         # A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 on, in order.
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         stand_ins = (letter for letter in alphabet if ord(letter) > 255)
@@ -124,17 +156,22 @@ class ByteTokenizer(Tokenizer):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             f"{_ADDED_START_TOKEN} $A", special_tokens=opening
         )
-        HuggingFaceTokenizer(self.name, backend.to_str(), {"bos_token": _ADDED_START_TOKEN}).save(folder)
+        files = TokenizerFiles({DEFINITION: backend.to_str().encode()})
+        files.put(TOKENIZER_CONFIG, {"bos_token": _ADDED_START_TOKEN})
+        return HuggingFaceTokenizer(self.name, files)
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, definition: str, settings: dict[str, Any]) -> None:
-        """`definition` is the text of a tokenizer.json; `settings` may name its special tokens."""
-        self._backend = tokenizers.Tokenizer.from_str(definition)
-        start_id = _find_start_id(self._backend, settings)
+    def __init__(self, name: str, files: TokenizerFiles) -> None:
+        self.name = name
+        self.files = files
+        self.definition = files[DEFINITION].decode()  # with the start token, where one has to be added
+        self._backend = tokenizers.Tokenizer.from_str(self.definition)
+        start_id = find_start_id(self._backend, files)
         if start_id is None:
             self._backend.add_special_tokens([_ADDED_START_TOKEN])
-            start_id, definition = self._backend.get_vocab()[_ADDED_START_TOKEN], self._backend.to_str()
+            start_id = self._backend.get_vocab()[_ADDED_START_TOKEN]
+            self.definition = self._backend.to_str()
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
@@ -142,13 +179,21 @@ class HuggingFaceTokenizer(Tokenizer):
             self._backend.model.dropout = None
         else:
             _break_special_spellings(self._backend)
-        self._definition = definition
-        self.name = name
+        end_ids = find_end_ids(self._backend, files) or [start_id]
         self.start_id = start_id
-        self.stop_ids = tuple(dict.fromkeys([*_find_stop_ids(self._backend, settings), start_id]))
-        self._kept_settings = {key: settings[key] for key in ("chat_template", "pad_token") if settings.get(key)}
+        self.end_id = end_ids[0]
+        self.special_ids = frozenset(special_tokens(self._backend).values())
+        if self._decodes_with("ByteFallback"):
+            self.fallback_ids = frozenset(self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)) - {None}
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
-        self.fingerprint = xxhash.xxh3_128_hexdigest(f"{start_id} {definition}".encode())
+
+        notes = files.settings(NOTES)
+        self.stop_ids = tuple(notes.get("stop_ids", end_ids))
+        self.opens_prompts = notes.get("opens_prompts", True)
+        self.trained_length = notes.get("trained_length", 0)
+        fingerprint = fingerprint_of(start_id, self.definition)
+        # An export may have changed the template, which changes the file and none of the tokens of a text.
+        self.fingerprint = notes.get("same_tokens_as", {}).get(fingerprint, fingerprint)
 
     @cached_property
     def byte_lengths(self) -> Int[np.ndarray, "vocabulary"]:
@@ -166,12 +211,6 @@ class HuggingFaceTokenizer(Tokenizer):
         for index, token in self._backend.get_added_tokens_decoder().items():
             lengths[index] = 0 if token.special else len(token.content.encode())
         return lengths
-
-    @cached_property
-    def fallback_ids(self) -> frozenset[int]:
-        if not self._decodes_with("ByteFallback"):
-            return frozenset()
-        return frozenset(self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)) - {None}
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
         rows = self._encode(*texts)
@@ -191,17 +230,21 @@ class HuggingFaceTokenizer(Tokenizer):
         pairs = [[self.start_id, token] for token in np.asarray(ids).tolist()]
         return [text.removeprefix(lead) for text in self._backend.decode_batch(pairs, skip_special_tokens=False)]
 
-    def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_bytes(self._definition.encode())
-        bos, eos = map(self._backend.id_to_token, (self.start_id, self.stop_ids[0]))
-        settings = {"bos_token": bos, "eos_token": eos, "tokenizer_class": "PreTrainedTokenizerFast"}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings | self._kept_settings, indent=2))
-        ids = {"bos_token_id": self.start_id, "eos_token_id": self.stop_ids}
-        (folder / "generation_config.json").write_text(json.dumps(ids, indent=2))
+    def in_hugging_face_form(self) -> "HuggingFaceTokenizer":
+        return self
 
-    def adds_start_by_itself(self) -> bool:
+    def spelling(self, token_id: int) -> str:
+        """The token as the vocabulary writes it."""
+        return self._backend.id_to_token(token_id)
+
+    def template_adds_start(self) -> bool:
+        """Whether transformers would put the start token before a text."""
         return self._backend.encode("a").ids[:1] == [self.start_id]
+
+    def template_matches_prompts(self) -> bool:
+        """Whether transformers would add the same special tokens to a prompt as attnlab does."""
+        opening = [self.start_id] if self.opens_prompts else []
+        return self._backend.encode("a").ids == [*opening, *self.encode("a")]
 
     def _decodes_with(self, step: str) -> bool:
         decoder = self._backend.decoder
@@ -238,41 +281,17 @@ class HuggingFaceTokenizer(Tokenizer):
         return near, 0, 0
 
 
-def _special_tokens(backend: tokenizers.Tokenizer) -> dict[str, int]:
-    return {token.content: index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+def fingerprint_of(start_id: int, definition: str) -> str:
+    return xxhash.xxh3_128_hexdigest(f"{start_id} {definition}".encode())
 
 
 def _break_special_spellings(backend: tokenizers.Tokenizer) -> None:
     """Splits them after one character, since a model that looks words up (T5's) would find "</s>" in its vocabulary."""
-    if spellings := [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in _special_tokens(backend)]:
+    if spellings := [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in special_tokens(backend)]:
         split = pre_tokenizers.Split(tokenizers.Regex("|".join(spellings)), "merged_with_previous")
         backend.pre_tokenizer = (
             pre_tokenizers.Sequence([backend.pre_tokenizer, split]) if backend.pre_tokenizer is not None else split
         )
-
-
-def _named_id(backend: tokenizers.Tokenizer, settings: dict[str, Any], role: str) -> int | None:
-    token, token_id = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
-    if isinstance(token, dict):
-        token = token.get("content")
-    if isinstance(token, str) and (named_id := backend.token_to_id(token)) is not None:
-        return named_id
-    return token_id if isinstance(token_id, int) and token_id >= 0 and backend.id_to_token(token_id) else None
-
-
-def _find_start_id(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> int | None:
-    """BOS, else EOS, else CLS: as the settings name it, or else by its usual spelling."""
-    for role in ("bos", "eos", "cls"):
-        if (named_id := _named_id(backend, settings, role)) is not None:
-            return named_id
-    special = _special_tokens(backend)
-    return next((special[token] for token in _USUAL_START_TOKENS if token in special), None)
-
-
-def _find_stop_ids(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> list[int]:
-    listed = settings.get("eos_token_id")
-    ids = [*(listed if isinstance(listed, list) else [listed]), _named_id(backend, settings, "eos")]
-    return [each for each in ids if isinstance(each, int) and each >= 0]
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -280,21 +299,12 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
         return ByteTokenizer()
     if is_hub_name(name):
-        path = download(name, ["tokenizer.json", *_SETTINGS_FILES])
+        path = download(name, DOWNLOADS)
         name = at_revision(name, path.name)
     else:
         path = existing_path(name, "Data.tokenizer (unless it is 'bytes')")
     if path.is_dir():
-        path /= "tokenizer.json"
-    settings: dict[str, Any] = {}
-    reading = path
-    try:
-        for reading in filter(Path.exists, map(path.with_name, _SETTINGS_FILES)):
-            settings = json.loads(reading.read_bytes()) | settings
-        reading = path
-        return HuggingFaceTokenizer(name, path.read_text(encoding="utf-8-sig"), settings)
-    except Exception as error:  # the library raises no narrower kind
-        raise InputError(
-            f"Cannot read {reading} as part of a tokenizer: {cause_of(error)}. "
-            "Set Data.tokenizer to 'bytes', a Hub model, or a folder that holds a Hugging Face tokenizer.json."
-        ) from error
+        path /= DEFINITION
+    files = TokenizerFiles.read(path)
+    with reading(path):
+        return HuggingFaceTokenizer(name, files)

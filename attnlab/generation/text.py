@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, overload
 
 import numpy as np
@@ -15,7 +16,6 @@ from attnlab.models.transformer import Transformer
 
 DEFAULT_TOKENS = 100
 _BURST = 4  # tokens between looks at the text
-_CONTEXT = 4  # a token's text may depend on the few before it
 
 
 @overload
@@ -76,7 +76,7 @@ def _bursts(
         raise InputError(
             f"Need 1 or more tokens, a seed from 0 to 2**31 - 1 and no empty stop, not {tokens, seed, stop}."
         )
-    ids, sources = [_encode(tokenizer, prompt) for prompt in prompts], None
+    ids, sources = [_encode(model, tokenizer, prompt) for prompt in prompts], None
     if model.config.shape == "encoder_decoder":
         ids, sources = [np.array([tokenizer.start_id])] * len(ids), ids
     tokens = tokens or max(min(DEFAULT_TOKENS, room_after(model.config, max(map(len, ids)))), 1)
@@ -92,23 +92,33 @@ def _bursts(
     yield [row.add([], last=True) for row in rows]
 
 
-def _encode(tokenizer: Tokenizer, prompt: str | Ids) -> Ids:
+def _encode(model: Transformer, tokenizer: Tokenizer, prompt: str | Ids) -> Ids:
     if isinstance(prompt, str):
         ids = tokenizer.encode(prompt)
-        return np.insert(ids, 0, tokenizer.start_id) if tokenizer.opens_prompts or not len(ids) else ids
+        if tokenizer.opens_prompts or not len(ids):
+            ids = np.insert(ids, 0, tokenizer.start_id)
+        tokenizer.require_embedded(ids, model.config.vocab_size)
+        return ids
     if np.ndim(prompt) != 1 or np.asarray(prompt).dtype.kind not in "iu" or not len(prompt):
         raise InputError(f"A prompt must be text, or a row of one or more token ids, not {prompt!r}.")
     return np.asarray(prompt)
 
 
 class _Row:
-    """One sequence's text so far. It holds back half a character, and whatever may become a stop text."""
+    """One sequence's text so far. It holds back what later tokens may change, and whatever may become a stop text."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stop_ids: Sequence[int], stop_texts: Sequence[str]) -> None:
         self.tokenizer, self.stop_ids, self.stop_texts = tokenizer, stop_ids, stop_texts
-        self.context: list[int] = prompt[-_CONTEXT:].tolist()
+        # Many decoders drop a text's leading space, so new tokens are decoded after the token before them.
+        self.context = list(islice(filter(self._is_text, map(int, reversed(prompt))), 1))
+        if self.context and self.context[0] in tokenizer.fallback_ids:
+            self.context = tokenizer.encode("a").tolist()  # the last byte of a character would spoil the bytes after it
         self.waiting: list[int] = []
-        self.held, self.ended = "", False
+        self.held = ""
+        self.ended = False
+
+    def _is_text(self, token: int) -> bool:
+        return token < self.tokenizer.vocab_size and token not in self.tokenizer.special_ids
 
     def add(self, ids: Iterable[int], last: bool = False) -> str:
         if self.ended:
@@ -116,11 +126,17 @@ class _Row:
         for token in ids:
             if last := token in self.stop_ids:
                 break
-            self.waiting.append(token)
-        text = self.tokenizer.decode(self.context + self.waiting)[len(self.tokenizer.decode(self.context)) :]
-        if text.endswith("\ufffd") and not last:
+            if self._is_text(token):
+                self.waiting.append(token)
+        # Byte fallback decodes a run of bytes as a whole: one bad byte makes replacement characters of them all.
+        if not last and (not self.waiting or self.waiting[-1] in self.tokenizer.fallback_ids):
             return ""
-        self.context, self.waiting, text = (self.context + self.waiting)[-_CONTEXT:], [], self.held + text
+        new = self.tokenizer.decode(self.context + self.waiting)[len(self.tokenizer.decode(self.context)) :]
+        if not last and new.endswith("\ufffd"):  # this may be the first part of a character
+            return ""
+        self.context = self.waiting[-1:]
+        self.waiting = []
+        text = self.held + new
         found = [text.find(each) for each in self.stop_texts if each in text]
         self.ended = last or bool(found)
         begun = (n for each in self.stop_texts for n in range(1, len(each)) if text.endswith(each[:n]))

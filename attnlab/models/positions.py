@@ -88,12 +88,27 @@ class _RampedScaling:
 class YarnScaling(_RampedScaling):
     """Ramps by channel, and sharpens the softmax (Peng et al. 2023)."""
 
+    attention_factor: float | None = None  # multiplies queries and keys. None: 1 + 0.1 ln(factor), as in the paper
+    truncate: bool = True  # the ramp starts and ends at whole channels
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1e-30, self, "attention_factor")
+
+    @property
+    def gain(self) -> float:
+        return self.attention_factor or yarn_gain(self.factor)
+
     def slowed_share(self, frequencies: np.ndarray, base: float) -> np.ndarray:
         def channel(turns: float) -> float:
             return len(frequencies) * math.log(self.original_length / (2 * math.pi * turns), base)
 
-        low = max(math.floor(channel(self.fast_turns)), 0)
-        high = min(math.ceil(channel(self.slow_turns)), 2 * len(frequencies) - 1)
+        low = channel(self.fast_turns)
+        high = channel(self.slow_turns)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low = max(low, 0)
+        high = min(high, 2 * len(frequencies) - 1)
         return np.clip((np.arange(len(frequencies)) - low) / max(high - low, 1e-3), 0, 1)
 
 
@@ -128,13 +143,18 @@ class Rope:
 
     def rotate(self, x: Float[Array, "batch length heads dim"], positions: Int[Array, "#batch length"]) -> Array:
         angles = _angles(positions, self.frequencies(x.shape[-1]))[:, :, None]
-        gain = 1 + 0.1 * math.log(self.scaling.factor) if isinstance(self.scaling, YarnScaling) else 1
+        gain = self.scaling.gain if isinstance(self.scaling, YarnScaling) else 1
         cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
         a, b = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 Positions = Rope | Sinusoidal | Learned | Alibi | NoPositions
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """What YaRN multiplies queries and keys by, for a context that is `factor` times as long."""
+    return 1 + 0.1 * strength * math.log(factor)
 
 
 def _frequencies(base: float, dim: int) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 python tests/exported.py exports/                          in attnlab's environment
 python tests/transformers_answers/make.py exports/         in one with torch and transformers
+
+make_configs.py and make_tokenizers.py write the other answers.
 """
 
 import hashlib

@@ -1,14 +1,17 @@
-"""From a config.json to a model's description. What would change the result, and is not implemented, is refused."""
+"""From a config.json to a model's description.
 
+A setting is refused if it changes what transformers computes for that family, and attnlab does not implement it.
+"""
+
+import dataclasses
 from typing import Any
 
 from attnlab.attention.patterns import Causal, Window
 from attnlab.checking import conform
+from attnlab.data.tokenizer_files import Settings
 from attnlab.errors import InputError
 from attnlab.models.config import Model
-from attnlab.models.positions import Learned, LinearScaling, Llama3Scaling, Rope, YarnScaling
-
-type Settings = dict[str, Any]
+from attnlab.models.positions import Learned, LinearScaling, Llama3Scaling, Rope, YarnScaling, yarn_gain
 
 _SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "rms_norm_eps": 1e-6}
 # What transformers takes a missing field to be.
@@ -24,27 +27,36 @@ _DEFAULTS: dict[str, Settings] = {
     | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
 }
 _DEFAULTS["ministral"] = _DEFAULTS["mistral"]  # a Mistral whose layers differ
-_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 # The values that are implemented, beside null.
 _ONLY: dict[str, tuple] = {
-    "activation_function": _TANH_GELUS,
-    "hidden_act": ("silu", "swish"),
-    "scale_attn_weights": (True,),
     "is_causal": (True,),
-    "partial_rotary_factor": (1,),
-    **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention", "is_encoder_decoder"), (False,)),
-    **dict.fromkeys(("rope_interleaved", "use_mrope", "use_qk_norm", "alibi"), (False,)),
-    **dict.fromkeys(("quantization_config", "auto_map", "pruned_heads", "per_layer_config"), ({},)),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar", "clip_qkv"), ()),
-    **dict.fromkeys(("attention_chunk_size", "dual_chunk_attention_config"), ()),
+    "is_encoder_decoder": (False,),
+    "quantization_config": ({},),
+    "per_layer_config": ({},),
 }
+_ONLY_IN_GPT2: dict[str, tuple] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+}
+_ONLY_IN_LLAMAS: dict[str, tuple] = {"hidden_act": ("silu", "swish")}
+# transformers ignores these in our families. When one is set, the model was probably trained with other code.
+_OF_OTHER_CODE = (
+    *("auto_map", "alibi", "rope_interleaved", "use_mrope", "use_qk_norm", "clip_qkv", "query_pre_attn_scalar"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "dual_chunk_attention_config"),
+)
 # Ours, by their names in transformers.
 SCALINGS: dict[str, tuple[type, dict[str, str]]] = {
     "linear": (LinearScaling, {}),
-    "yarn": (YarnScaling, {"beta_slow": "slow_turns", "beta_fast": "fast_turns"}),
+    "yarn": (
+        YarnScaling,
+        {"beta_slow": "slow_turns", "beta_fast": "fast_turns"},
+    ),
     "llama3": (Llama3Scaling, {"low_freq_factor": "slow_turns", "high_freq_factor": "fast_turns"}),
 }
 ORIGINAL_LENGTH = "original_max_position_embeddings"
+_ALSO_OUTSIDE_ROPE = ("rope_theta", "partial_rotary_factor")  # older configs have these beside rope_scaling
 BIASES: dict[Any, tuple[bool, bool]] = {  # Llama's attention_bias and mlp_bias
     False: (False, False),
     True: (True, True),
@@ -58,10 +70,26 @@ def read_config(settings: Settings) -> Model:
     if not isinstance(family, str) or family not in _DEFAULTS:
         raise InputError(f"model_type is {family!r}, and attnlab reads {', '.join(_DEFAULTS)}.")
     settings = _DEFAULTS[family] | settings
-    for name, values in _ONLY.items():
+    for name, values in (_ONLY | (_ONLY_IN_GPT2 if family == "gpt2" else _ONLY_IN_LLAMAS)).items():
         if settings.get(name) is not None and settings[name] not in values:
             raise _unimplemented(name, settings[name])
-    return _gpt2(settings) if family == "gpt2" else _llama_like(settings)
+    model = _gpt2(settings) if family == "gpt2" else _llama_like(settings)
+    if model.attention is None and family != "qwen2":
+        _require_whole_cache(settings, model.max_length)
+    return model
+
+
+def ignored_settings(settings: Settings) -> list[str]:
+    return [name for name in _OF_OTHER_CODE if settings.get(name)]
+
+
+def _require_whole_cache(settings: Settings, max_length: int) -> None:
+    """transformers cuts a dense model's cache to these sizes, so it generates from other logits than it scores."""
+    if set(settings.get("layer_types") or ()) == {"full_attention"}:
+        return
+    for name in ("sliding_window", "attention_chunk_size"):
+        if (size := _field(settings, name, int | None)) is not None and size < max_length:
+            raise _unimplemented(name, size)
 
 
 def _gpt2(settings: Settings) -> Model:
@@ -85,8 +113,6 @@ def _gpt2(settings: Settings) -> Model:
 
 
 def _llama_like(settings: Settings) -> Model:
-    biased = bool(settings.get("attention_bias")), bool(settings.get("mlp_bias"))
-    bias: Any = next(name for name, each in BIASES.items() if each == biased)
     return Model(
         attention=_attention(settings),
         positions=_rope(settings),
@@ -99,18 +125,28 @@ def _llama_like(settings: Settings) -> Model:
         vocab_size=_field(settings, "vocab_size", int),
         max_length=_field(settings, "max_position_embeddings", int),
         norm_epsilon=_field(settings, "rms_norm_eps", float),
-        bias="qkv" if settings["model_type"] == "qwen2" else bias,
+        bias=_bias(settings),
         tie_embeddings=bool(_field(settings, "tie_word_embeddings", bool | None)),
     )
 
 
+def _bias(settings: Settings) -> Any:
+    """Only Llama has settings for biases. Qwen2 always has those of Q, K and V, and Mistral has none."""
+    if settings["model_type"] != "llama":
+        return "qkv" if settings["model_type"] == "qwen2" else False
+    biased = bool(settings.get("attention_bias")), bool(settings.get("mlp_bias"))
+    return next(name for name, each in BIASES.items() if each == biased)
+
+
 def _attention(settings: Settings) -> Any:
-    family, layers = settings["model_type"], _field(settings, "num_hidden_layers", int)
-    size, kinds = _field(settings, "sliding_window", int | None), _field(settings, "layer_types", list[str] | None)
+    family = settings["model_type"]
+    if family == "llama":
+        return None
+    layers = _field(settings, "num_hidden_layers", int)
+    size = _field(settings, "sliding_window", int | None)
+    kinds = _field(settings, "layer_types", list[str] | None)
     if family == "qwen2" and not settings.get("use_sliding_window"):
         size = None
-    if family == "llama" and size is not None:  # transformers' Llama applies it with a cache, and not without one
-        raise _unimplemented("sliding_window", size)
     if kinds is None:
         dense = layers if size is None else _field(settings, "max_window_layers", int) if family == "qwen2" else 0
         kinds = ["full_attention" if index < dense else "sliding_attention" for index in range(layers)]
@@ -124,22 +160,35 @@ def _attention(settings: Settings) -> Any:
 def _rope(settings: Settings) -> Rope:
     name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = {key: each for key, each in (_field(settings, name, dict | None) or {}).items() if each is not None}
-    base = conform(rope.pop("rope_theta", settings.get("rope_theta", 10_000.0)), float, "rope_theta")
-    kind = conform(rope.pop("rope_type", rope.pop("type", "default")), str, f"{name}.rope_type")
-    original = rope.pop(ORIGINAL_LENGTH, settings["max_position_embeddings"])
-    scaling = None
-    if kind != "default":
-        if kind not in SCALINGS:
-            raise _unimplemented(f"{name}.rope_type", kind)
-        make, names = SCALINGS[kind]
-        values = {ours: conform(rope.pop(key), float, f"{name}.{key}") for key, ours in names.items() if key in rope}
-        if names:
-            values["original_length"] = conform(settings.get(ORIGINAL_LENGTH, original), int, ORIGINAL_LENGTH)
-        scaling = make(conform(rope.pop("factor", None), float, f"{name}.factor"), **values)
-    for key, value in rope.items():
-        if (key, value) not in (("partial_rotary_factor", 1), ("truncate", True)):
-            raise _unimplemented(f"{name}.{key}", value)
-    return Rope(base, scaling)
+    if any(isinstance(each, dict) for each in rope.values()):  # one RoPE for each kind of layer
+        raise _unimplemented(name, rope)
+    rope = {"rope_theta": 10_000.0} | {key: settings[key] for key in _ALSO_OUTSIDE_ROPE if key in settings} | rope
+    base = conform(rope["rope_theta"], float, "rope_theta")
+    kind = conform(rope.get("rope_type", rope.get("type", "default")), str, f"{name}.rope_type")
+    if kind == "default":
+        return Rope(base)
+    if kind not in SCALINGS:
+        raise _unimplemented(f"{name}.rope_type", kind)
+    if rope.get("partial_rotary_factor") not in (None, 1):  # transformers ignores it without a scaling
+        raise _unimplemented("partial_rotary_factor", rope["partial_rotary_factor"])
+    make, names = SCALINGS[kind]
+    values = {ours: conform(rope[key], float, f"{name}.{key}") for key, ours in names.items() if key in rope}
+    length = _field(settings, "max_position_embeddings", int)
+    if kind != "linear":
+        original = settings.get(ORIGINAL_LENGTH, rope.get(ORIGINAL_LENGTH, length))
+        values["original_length"] = conform(original, int, ORIGINAL_LENGTH)
+    if kind == "yarn":
+        rope.setdefault("factor", length / max(values["original_length"], 1))
+    scaling = make(conform(rope.get("factor"), float, f"{name}.factor"), **values)
+    return Rope(base, _with_yarn_options(scaling, rope) if kind == "yarn" else scaling)
+
+
+def _with_yarn_options(scaling: YarnScaling, rope: Settings) -> YarnScaling:
+    gain = rope.get("attention_factor")
+    if gain is None and rope.get("mscale") and rope.get("mscale_all_dim"):  # DeepSeek's way to give it
+        gain = yarn_gain(scaling.factor, _field(rope, "mscale", float))
+        gain /= yarn_gain(scaling.factor, _field(rope, "mscale_all_dim", float))
+    return dataclasses.replace(scaling, attention_factor=gain, truncate=rope.get("truncate", True))
 
 
 def _field(settings: Settings, name: str, kind: Any) -> Any:
