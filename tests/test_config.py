@@ -1,14 +1,17 @@
+import json
 import math
+import re
 
+import numpy as np
 import pytest
 from runs import ROOT, train
 
 import attnlab
-from attnlab.cli.config import Config, read_configs
+from attnlab.cli.config import KINDS, Config, read_configs
 from attnlab.cli.gin_files import read_flag
 from attnlab.data.loading import with_vocabulary
 from attnlab.data.tokenizers import load_tokenizer
-from attnlab.storage.descriptions import describe, rebuild
+from attnlab.storage.descriptions import describe, parameters, rebuild
 from attnlab.training.plan import trace_model
 
 
@@ -144,3 +147,48 @@ def test_a_mistake_in_a_flag_names_the_flag_and_cause(tmp_path, capsys, line, ca
 def test_other_mistakes_are_found_before_anything_is_written(tmp_path, capsys, flags, cause):
     assert train(["--config=configs/quickstart.gin", *flags], tmp_path / "run") == 1
     assert cause in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        (attnlab.Model, {"positions": "rope"}, "Model.positions must be @Rope()"),
+        (attnlab.Model, {"positions": attnlab.Rope}, "Model.positions must be @Rope()"),
+        (attnlab.Model, {"positions": [attnlab.Rope(), "none"]}, "Model.positions must be"),
+        (attnlab.Model, {"positions": {"base": 500}}, "Model.positions must be"),
+        (attnlab.Model, {"norm": "rmsnorm"}, "Did you mean rms"),
+        (attnlab.Model, {"activation": "relu"}, "'swiglu' or 'gelu'"),
+        (attnlab.Model, {"attention": attnlab.Causal}, "call it: Causal()"),
+        (attnlab.Model, {"attention": "window"}, "a pattern"),
+        (attnlab.Model, {"tie_embeddings": "False"}, "True or False"),
+        (attnlab.Model, {"layers": 2.5}, "a whole number"),
+        (attnlab.Optimizer, {"decay": "x"}, "Optimizer.decay must be 'cosine'"),
+        (attnlab.Optimizer, {"learning_rate": "3e-4"}, "a number"),
+        (attnlab.Window, {"size": 8, "causal": "no"}, "True or False"),
+        (attnlab.Window, {"size": 8, "sinks": True}, "a whole number"),
+        (attnlab.Rope, {"scaling": "yarn"}, "@YarnScaling()"),
+        (attnlab.Linformer, {"sharing": "heads"}, "Did you mean headwise"),
+        (attnlab.Lora, {"targets": "query"}, "a list"),
+        (attnlab.Objective, {"task": attnlab.Recall}, "@Recall()"),
+        (attnlab.Experiment, {"optimizer": attnlab.Training()}, "@Optimizer()"),
+    ],
+)
+def test_python_gets_the_checks_that_gin_does(kind, settings, cause):
+    with pytest.raises(attnlab.InputError, match=re.escape(cause)):
+        kind(**settings)
+
+
+def test_python_may_give_lists_paths_and_numpy_scalars():
+    positions = [attnlab.Rope(), attnlab.NoPositions()]
+    model = attnlab.Model(positions=positions, layers=np.int64(4), width=1e3, dropout=np.float32(0.5))
+    assert [model.layer(index).positions for index in range(4)] == 2 * positions
+    assert json.loads(json.dumps(describe(model))) == describe(attnlab.Model(**vars(model))) and hash(model)
+    assert attnlab.Data(source=ROOT).source == str(ROOT)
+
+
+def test_every_setting_of_every_description_refuses_a_value_of_no_type():
+    for kind in KINDS.values():
+        required = {name: 64 for name, each in parameters(kind).items() if each.default is each.empty}
+        for name in parameters(kind):
+            with pytest.raises(attnlab.InputError, match=f"{kind.__name__}.{name} must be"):
+                kind(**required | {name: object()})

@@ -6,10 +6,12 @@ import socket
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from runs import ROOT, evaluate, losses, snapshot, start, train
 
 import attnlab
+from attnlab.storage.checksums import checksum
 from attnlab.storage.runs import Run
 
 
@@ -63,6 +65,72 @@ def test_with_no_sound_checkpoint_nothing_is_touched(project, copy, capsys):
     before = snapshot(copy)
     assert train(project, copy) == 1
     assert "No earlier one serves" in capsys.readouterr().err and snapshot(copy) == before
+
+
+def flip_two_signs(words):
+    words[[0, -1]] ^= np.uint32(1 << 31)
+
+
+def swap_two_words(words):
+    words[[0, -1]] = words[[-1, 0]]
+
+
+@pytest.mark.parametrize("change", [flip_two_signs, swap_two_words])
+def test_changes_that_cancel_in_a_plain_sum_are_caught(change, finished, monkeypatch):
+    restore = ocp.StandardCheckpointHandler.restore
+
+    def changed(*arguments, **options):
+        sealed = jax.tree.map(np.array, restore(*arguments, **options))
+        change(sealed["values"]["vocabulary"]["embedding"].view(np.uint32).reshape(-1))
+        return sealed
+
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", changed)
+    with pytest.raises(attnlab.InputError, match="differ from those that were saved"):
+        weights(finished, 6)
+
+
+def test_the_checksum_is_the_same_on_any_devices_and_sees_any_swap():
+    rng = np.random.default_rng(0)
+    tree = [rng.standard_normal(shape, np.float32) for shape in ((8, 3, 5), (), (8, 9000), (8, 3, 5))]
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
+    split = [jax.device_put(x, jax.NamedSharding(mesh, jax.P(*["x"] * (x.ndim > 0)))) for x in tree]
+    assert checksum(split) == checksum(tree) != checksum([tree[3], *tree[1:3], tree[0]])
+    for pair in (rng.choice(9000, 2, replace=False) for _ in range(50)):
+        swapped = tree[2].copy()
+        swapped[0, pair] = swapped[0, pair[::-1]]
+        assert checksum([*tree[:2], swapped, tree[3]]) != checksum(tree)
+
+
+@pytest.mark.usefixtures("without_pictures")
+def test_the_last_step_is_saved_though_a_probe_or_validation_fails(project, finished, copy, monkeypatch, capsys):
+    def fail(*_):
+        raise RuntimeError("the probe broke")
+
+    shutil.rmtree(copy / "checkpoints" / "6")
+    monkeypatch.setattr("attnlab.evaluation.maps.MapDrawer.__call__", fail)
+    assert train(project, copy) == 0 and "the probe broke" in capsys.readouterr().err
+    np.testing.assert_equal(weights(copy, 6), weights(finished))
+
+    shutil.rmtree(copy / "checkpoints" / "6")
+    monkeypatch.setattr("attnlab.evaluation.scores.Scorer.__call__", fail)
+    with pytest.raises(RuntimeError, match="the probe broke"):
+        train(project, copy)
+    np.testing.assert_equal(weights(copy, 6), weights(finished))
+    assert losses(copy) == losses(finished)
+
+
+@pytest.mark.usefixtures("without_pictures")
+def test_adapters_outlive_the_checkpoint_that_they_started_from(project, copy, tmp_path, capsys):
+    flags = [*project, f"--model={copy}"]
+    bindings = "Model.lora=@Lora()", "STEPS=1"
+    assert train(flags, tmp_path / "adapted", *bindings) == 0
+    before = weights(tmp_path / "adapted")
+    assert train(project, copy, "STEPS=8", "Training.keep_checkpoints=1") == 0 and Run(copy).saved_steps() == [8]
+    np.testing.assert_equal(weights(tmp_path / "adapted"), before)
+    assert train(flags, tmp_path / "adapted", *bindings) == 0 and "is now at step 8" in capsys.readouterr().err
+    shutil.rmtree(copy)
+    assert train(flags, tmp_path / "adapted", *bindings) == 0
+    np.testing.assert_equal(weights(tmp_path / "adapted"), before)
 
 
 def test_a_damaged_log_is_named(project, copy, capsys):

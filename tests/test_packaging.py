@@ -20,7 +20,7 @@ def test_the_wheel_trains_away_from_the_checkout_and_prints_only_its_own_lines(t
     small = sets("STEPS=2", "Model.layers=1", "Training.validation_tokens=256", "MESH={'data': 1}")
     lines = start(site / "bin" / "attnlab", "train", "--config=configs/quickstart.gin", *small, **away).communicate()[1]
     assert [step for step, _ in losses(tmp_path / "runs" / "quickstart")] == [2], lines
-    ours = r"Tokenising |[\d,]+ parameters |Training in |Attention runs on |Step \d|Watch it|Score it"
+    ours = r"Tokenising |[\d,]+ parameters |\w+ text: |Training in |Attention runs on |Step \d|Watch it|Score it"
     assert [line for line in lines.splitlines() if not re.match(ours, line)] == []
     assets = {path.name for path in (ROOT / "attnlab" / "reports").glob("viewer*")}
     assert assets == {path.name for path in (site / "attnlab" / "reports").glob("viewer*")}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from runs import ROOT, evaluate, events, losses, train
 
-from attnlab.storage.runs import FORMAT_VERSION
+from attnlab.storage.runs import FORMAT_VERSION, Run
 
 STORED = ROOT / "tests" / "stored_runs"
 # For each format version and run, the file with what that release scored, and its losses had the run gone on.
@@ -34,17 +34,6 @@ def in_a_copy(version, tmp_path, monkeypatch):
     sys.modules.pop("gated_blocks", None)
 
 
-def restore_the_path_of_the_base(run):
-    """A LoRA run records its base's absolute path, which the stored copy holds as a relative one."""
-    manifest_file = Path(run, "model.json")
-    manifest = json.loads(manifest_file.read_bytes())
-    if manifest["start"] is not None:
-        base = str(Path(manifest["start"]["name"]).resolve())
-        manifest["start"]["name"] = base
-        manifest["training"]["start_from"] = base
-        manifest_file.write_text(json.dumps(manifest))
-
-
 def test_every_format_version_has_a_stored_run():
     assert {version for version, _ in ANSWERS} == set(range(1, FORMAT_VERSION + 1))
 
@@ -52,7 +41,6 @@ def test_every_format_version_has_a_stored_run():
 @pytest.mark.usefixtures("in_a_copy", "without_pictures")
 @pytest.mark.parametrize(("version", "run"), ANSWERS)
 def test_it_scores_and_resumes_as_it_did(version, run, capsys):
-    restore_the_path_of_the_base(run)
     answers = json.loads(Path(ANSWERS[version, run]).read_bytes())
     imports = ["--import=gated_blocks.py"] if run == "own_layer" else []
     scores = evaluate(capsys, run, *imports)
@@ -63,3 +51,13 @@ def test_it_scores_and_resumes_as_it_did(version, run, capsys):
     assert "Resuming from step 3" in capsys.readouterr().err
     np.testing.assert_allclose(losses(run), answers["losses"], atol=1e-4)
     assert [event.step for event in events(Path(run)).Tensors("train/loss")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.usefixtures("in_a_copy", "without_pictures")
+@pytest.mark.parametrize("version", [1])
+def test_training_a_format_1_base_further_keeps_the_checkpoint_that_its_adapters_need(version):
+    before = Run(Path("lora")).weights()
+    bindings = "STEPS=5", "CHECKPOINT_EVERY=1", "Training.keep_checkpoints=1"
+    assert train(["--config=lora_base/config.gin"], "lora_base", *bindings) == 0
+    assert Run(Path("lora_base")).saved_steps() == [5, 3]
+    np.testing.assert_equal(Run(Path("lora")).weights(), before)

@@ -11,11 +11,13 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 from runs import ROOT, evaluate, events, losses, make_project, metrics, sets, snapshot, start, train
 
 import attnlab
 from attnlab.data.batches import Batch
 from attnlab.evaluation import losses as loss_functions
+from attnlab.models.weights import by_path
 from attnlab.storage.runs import Run
 from attnlab.training.step import Stepper
 
@@ -84,6 +86,7 @@ def test_raising_steps_continues_and_lowering_them_changes_nothing(project, copy
     earlier = losses(copy)
     assert train(project, copy, "STEPS=8") == 0
     assert losses(copy)[:6] == earlier and [step for step, _ in losses(copy)[6:]] == [7, 8]
+    assert Run(copy).manifest()["schedule_steps"] == [6, 8]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +153,38 @@ def test_a_failed_background_save_is_an_error_and_keeps_the_last_checkpoint(proj
 def test_divergence_stops_the_run_and_saves_nothing_bad(project, tmp_path, capsys):
     assert train(project, tmp_path, "LEARNING_RATE=1e30", "CHECKPOINT_EVERY=1") == 1
     assert "diverged at step 1" in capsys.readouterr().err and Run(tmp_path).latest_step() is None
+
+
+class WithTables(attnlab.Attention):
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.gains = nnx.Variable(jnp.ones((2, 8)))
+        self.order = nnx.Variable(jnp.arange(8)[::-1])
+
+    def mix(self, q, k, v, context):
+        return super().mix(q * self.gains[...], k[..., self.order[...]], v, context)
+
+
+class CountsItsCalls(WithTables):
+    def mix(self, q, k, v, context):
+        self.gains[...] += 1
+        return super().mix(q, k, v, context)
+
+
+def test_only_params_are_trained():
+    model = attnlab.Model(attention=WithTables, layers=1, width=16, heads=2, vocab_size=9)
+    stepper = Stepper(attnlab.Experiment(model))
+    tokens = np.random.default_rng(0).integers(0, 9, (2, 2, 12))
+    batch = Batch(tokens[0], np.ones((2, 12), int), tokens[1], tokens[1] >= 0)
+    state = jax.jit(stepper.initial_state)(0, {})
+    before, after = (by_path(each.weights) for each in (state, jax.jit(stepper.step)(state, batch, 0, 0)[0]))
+    assert {path[-1] for path in before if np.array_equal(before[path], after[path])} == {"gains", "order"}
+
+
+def test_a_layer_that_changes_its_variables_is_refused(tmp_path):
+    model = attnlab.Model(attention=CountsItsCalls, layers=1, width=16, heads=2)
+    with pytest.raises(attnlab.InputError, match=r"changes stack\.blocks\.0\.attention\.gains"):
+        attnlab.train(attnlab.Experiment(model), tmp_path)
 
 
 def test_accumulation_weighs_each_token_alike():

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
 from runs import evaluate, losses, make_project, metrics, snapshot, train
 from small_models import small
 
@@ -65,6 +66,29 @@ def test_it_resumes_exactly_from_its_saved_config(adapted, tmp_path):
     shutil.rmtree(run / "checkpoints/4")
     assert train([f"--config={run / 'config.gin'}"], run) == 0
     assert losses(run) == losses(adapted) and Run(run).manifest() == Run(adapted).manifest()
+
+
+@pytest.mark.usefixtures("without_pictures")
+def test_a_base_is_known_by_its_weights_wherever_it_lies(project, adapted, tmp_path, capsys):
+    run = shutil.copytree(adapted, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/4")
+    flags = [f"--config={run / 'config.gin'}"]
+    base, moved = project[0] / "base", tmp_path / "moved"
+    base.rename(moved)
+    try:
+        assert train(flags, run) == 1 and "If it has moved" in capsys.readouterr().err
+        assert train([*flags, f"--model={moved}"], run) == 0 and losses(run) == losses(adapted)
+        moved = moved.rename(tmp_path / "moved again")
+        assert train([*flags, f"--model={moved}"], run) == 0  # it has finished, and only records the new place
+        weights = by_path(Run(run).weights())
+    finally:
+        shutil.copytree(moved, base)
+    np.testing.assert_equal(weights, by_path(Run(adapted).weights()))
+
+    tensors = safetensors.numpy.load_file(moved / "model.safetensors")
+    safetensors.numpy.save_file({name: 2 * values for name, values in tensors.items()}, moved / "model.safetensors")
+    assert train(flags, run) == 1 and "does not hold those weights" in capsys.readouterr().err
+    assert train([*flags, f"--model={base}"], run) == 0
 
 
 def test_a_changed_or_missing_base_is_an_error(adapted, tmp_path):

@@ -25,9 +25,9 @@ from attnlab.testing import check_matches_reference
 from attnlab.timing import median_seconds
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
-from attnlab.training.loop import Trainer
 from attnlab.training.plan import Plan
 from attnlab.training.records import Records, read_metrics
+from attnlab.training.trainer import Trainer
 
 _LINES, _NEVER = 4, 2**30
 _MOST_STEPS_A_LINE = 10

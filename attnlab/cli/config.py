@@ -15,7 +15,6 @@ from typing import Any
 
 from flax import nnx
 
-from attnlab.checking import conform
 from attnlab.cli.gin_files import (
     SHIPPED,
     BareWord,
@@ -32,9 +31,10 @@ from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, suggest
 from attnlab.models.config import Model
-from attnlab.storage.descriptions import BUILT_IN, is_plugin, parameters
-from attnlab.storage.runs import open_model
+from attnlab.storage.descriptions import BUILT_IN, conform_setting, parameters, plain_defaults, plugins_of
+from attnlab.storage.runs import Run
 from attnlab.training.experiment import Experiment, Optimizer, Training
+from attnlab.training.start import open_start
 
 KINDS: dict[str, type] = {**BUILT_IN, "Optimizer": Optimizer, "Training": Training}
 _BASE = SHIPPED / "configs" / "base.gin"
@@ -47,22 +47,22 @@ def read_configs(names: Iterable[str | Path]) -> list[Statement]:
 class Config:
     """configs/base.gin, the model that training starts from if any, then the statements. The last binding holds."""
 
-    def __init__(self, statements: Iterable[Statement], kinds: Mapping[str, type] = KINDS) -> None:
+    def __init__(
+        self, statements: Iterable[Statement], kinds: Mapping[str, type] = KINDS, workdir: str | Path | None = None
+    ) -> None:
+        """If `workdir` holds a run to continue, the model that it started from is the one that it recorded."""
         base = list(read_file(_BASE))
         statements = [*base, *statements]
-        self.modules = list(dict.fromkeys(each for each in statements if isinstance(each, ModuleType)))
+        self.modules = _last_of_each_name(each for each in statements if isinstance(each, ModuleType))
         self.kinds = dict(kinds)
         for module in self.modules:
-            plugins = {
-                name: kind for name, kind in vars(module).items() if is_plugin(kind) and kind not in KINDS.values()
-            }
-            self.kinds |= {f"{module.__name__}.{name}": kind for name, kind in plugins.items()}
+            self.kinds |= {f"{module.__name__}.{name}": kind for name, kind in plugins_of(module).items()}
         self.statements = [self._with_full_name(each) for each in statements if isinstance(each, Binding)]
         self.bindings = {binding.key: binding for binding in self.statements}
         self.read: dict[str, Any] = {}  # each key that was used, with its unevaluated value, defaults included
         self._check_names()
         if "Training.start_from" in self.bindings:
-            self._inherit(len(base))
+            self._inherit(len(base), workdir)
 
     def experiment(self) -> Experiment:
         experiment = Experiment(*(self.build(kind.__name__) for kind in (Model, Data, Objective, Optimizer, Training)))
@@ -110,7 +110,7 @@ class Config:
                 origins.append(self._source(binding))
             elif parameter.default is parameter.empty:
                 raise InputError(f"{asker}: @{name} needs {name}.{parameter.name}, which nothing sets.")
-            elif parameter.default is None or isinstance(parameter.default, str | int | float):
+            elif parameter.name in plain_defaults(kind):
                 self.read[f"{name}.{parameter.name}"] = parameter.default
         if issubclass(kind, nnx.Module):  # the model makes one for each layer
             return functools.partial(kind, **values)
@@ -132,10 +132,16 @@ class Config:
         groups += [_lines({k: v for k, v in self.read.items() if k.rpartition(".")[0] == owner}) for owner in owners]
         return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
 
-    def _inherit(self, place: int) -> None:
-        if name := self.setting("Training", "start_from"):
-            self.statements[place:place] = map(self._with_full_name, inherited_bindings(open_model(name)))
-            self.bindings = {each.key: each for each in self.statements}
+    def _inherit(self, place: int, workdir: str | Path | None) -> None:
+        if not (name := self.setting("Training", "start_from")):
+            return
+        run = None
+        if workdir is not None:
+            is_elsewhere = "Training.checkpoint_folder" in self.bindings
+            folder = self.setting("Training", "checkpoint_folder") if is_elsewhere else None
+            run = Run.at(workdir, Training(checkpoint_folder=folder).anchored().checkpoint_folder)
+        self.statements[place:place] = map(self._with_full_name, inherited_bindings(open_start(name, run)))
+        self.bindings = {each.key: each for each in self.statements}
 
     @property
     def _base_macros(self) -> list[str]:
@@ -159,7 +165,7 @@ class Config:
             if not any(word in str(parameter.annotation) for word in ("Literal", "'str'", "str |")):
                 raise InputError(f"{name}: {explain_bare_word(value.text)}")
             value = value.text
-        return conform(value, parameter.annotation, name)
+        return conform_setting(value, parameter, name)
 
     def _value_of(self, binding: Binding, scope: str, trail: tuple[str, ...]) -> Any:
         if binding.key in trail:
@@ -222,6 +228,17 @@ class Config:
             elif use.name not in self.bindings:
                 hint = suggest(use.name, [each.key for each in self.statements if not each.parameter])
                 raise InputError(f"{binding.origin}: the macro %{use.name} is never set. {hint}")
+
+
+def _last_of_each_name(modules: Iterable[ModuleType]) -> list[ModuleType]:
+    """A run names a class with its module, so it can use only one file of each name."""
+    by_name: dict[str, ModuleType] = {}
+    for module in modules:
+        earlier = by_name.get(module.__name__, module)
+        if plugins_of(earlier).keys() - plugins_of(module).keys() and earlier.__file__ != module.__file__:
+            raise InputError(f"One run cannot use both {earlier.__file__} and {module.__file__}. Rename one of them.")
+        by_name[module.__name__] = module
+    return list(by_name.values())
 
 
 def _uses(value: Any) -> Iterator[Macro | Reference]:

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from attnlab.cli.gin_files import Binding, Statement, import_module, read_flag
+from attnlab.cli.gin_files import Binding, Statement, read_flag
+from attnlab.cli.importing import import_module
 
 
 def flag_statements(options: argparse.Namespace) -> list[Statement]:

@@ -1,9 +1,7 @@
 """Reads gin files and --set flags into statements that remember where they came from."""
 
 import dataclasses
-import importlib
 import re
-import sys
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 
 from gin import config_parser
 
+from attnlab.cli.importing import import_module, import_name  # noqa: F401
 from attnlab.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -113,18 +112,6 @@ def read_flag(text: str, flag: str = "--set") -> Binding:
     if len(statements) != 1:
         raise InputError(f"{origin}: give one binding to each flag.")
     return _binding(statements[0], origin, from_flag=True)
-
-
-def import_module(name: str, beside: Path = Path()) -> ModuleType:
-    """A user's module, by its name or the path of its file. It may lie in `beside` or the working folder."""
-    if name.endswith(".py"):
-        name, beside = Path(name).stem, Path(name).parent
-    sys.path.extend(folder for folder in (str(beside.resolve()), str(Path.cwd())) if folder not in sys.path)
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(name)
-    except (ImportError, SyntaxError) as error:
-        raise InputError(f"Cannot import {name}: {error}.") from error
 
 
 def explain_bare_word(word: str) -> str:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from attnlab.cli.gin_files import Binding, Reference
+from attnlab.models.config import COMPUTE_SETTINGS
 from attnlab.storage.descriptions import LAYER, OBJECT, describe
 from attnlab.storage.stored import StoredModel
 
-_OF_A_RUN = ("backend", "remat", "mlp_chunk")  # how a model is computed here, not what it is
+_NOT_INHERITED = (*COMPUTE_SETTINGS, "sink_positions")  # the last is inherited only by a run that has not begun
 
 
 def inherited_bindings(stored: StoredModel) -> list[Binding]:
@@ -22,7 +23,7 @@ def inherited_bindings(stored: StoredModel) -> list[Binding]:
             instances.append(described)
         scope = f"inherited_{index}" if (index := instances.index(described)) else ""
         for key, value in described.items() if new else ():
-            if key not in (OBJECT, LAYER) and not (name == "Model" and key in _OF_A_RUN):
+            if key not in (OBJECT, LAYER) and not (name == "Model" and key in _NOT_INHERITED):
                 bindings.append(Binding(scope, name, key, bind(value), stored.name))
         return Reference(scope, name, called=OBJECT in described)
 

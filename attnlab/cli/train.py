@@ -22,8 +22,10 @@ logger = logging.getLogger(__name__)
 @leaving_on_failure()
 def run(options: argparse.Namespace) -> int:
     join_hosts(options)
-    config = Config([*read_configs(options.config), *flag_statements(options)])
-    experiment, workdir = config.experiment(), options.workdir or default_workdir(options)
+    workdir = options.workdir or default_workdir(options)
+    flags = flag_statements(options)  # first, so that a config's `import` finds the file that --import names
+    config = Config([*read_configs(options.config), *flags], workdir=None if options.dry_run else workdir)
+    experiment = config.experiment()
     config.require_flags_read()
     if options.dry_run:
         with advice_on_memory():

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from flax import nnx
 
 from attnlab.attention.backends import BackendName
 from attnlab.attention.devices import current_device
@@ -16,6 +17,8 @@ from attnlab.checking import check_types, kept_by_run
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.positions import Alibi, Learned, Positions, Rope, Sinusoidal
 from attnlab.models.variants import LayerAttention, Linformer, Lora, Perceiver, Projection
+
+COMPUTE_SETTINGS = ("backend", "remat", "mlp_chunk")  # they say how a model is computed, and not what it computes
 
 _BIASED = {
     "qkv": ("query", "key", "value"),
@@ -111,6 +114,11 @@ class Model:
         attention, positions = as_tuple(self.attention), as_tuple(self.positions)
         if self.head_dim is None and self.width % self.heads:
             yield f"Model.heads ({self.heads}) must divide Model.width ({self.width}), unless Model.head_dim is set."
+        for spec in attention:
+            kind = spec.func if isinstance(spec, functools.partial) else spec
+            if callable(spec) and not (isinstance(kind, type) and issubclass(kind, nnx.Module)):
+                name = getattr(kind, "__name__", repr(kind))
+                yield f"Model.attention: {name} is no Flax layer. If it is a pattern, call it: {name}()."
         if self.heads % self.key_heads:
             yield f"Model.kv_heads ({self.kv_heads}) must divide Model.heads ({self.heads})."
         if self.lora and "gate" in self.lora.targets and self.activation != "swiglu":

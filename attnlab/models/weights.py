@@ -20,6 +20,11 @@ def weight_shapes(config: Model) -> Weights:
     return weights_of(abstract_model(config))
 
 
+def constant_paths(model: nnx.Module) -> set[WeightPath]:
+    """Those of the variables that are not `nnx.Param`, such as a fixed table in a user's layer."""
+    return by_path(weights_of(model)).keys() - by_path(nnx.to_pure_dict(nnx.state(model, nnx.Param))).keys()
+
+
 def by_path(weights: Weights) -> dict[WeightPath, Any]:
     return nnx.traversals.flatten_mapping(weights)
 

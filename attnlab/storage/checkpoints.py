@@ -6,7 +6,7 @@ import os
 import re
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,18 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint.checkpoint_managers import preservation_policy
 
 from attnlab.errors import InputError, is_out_of_memory
 from attnlab.sharding import hosts
+from attnlab.storage.checksums import checksum, format_1_checksum
 
 logger = logging.getLogger(__name__)
 
 type Items = Mapping[str, Any]  # trees of arrays, by name
+
+# An item is saved with one checksum beside its values, whose key says how it was made.
+_CHECKSUMS = {"mixed_checksum": checksum, "checksum": format_1_checksum}
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -57,14 +62,17 @@ def set_aside(folder: epath.Path, after: int) -> None:
 class Saver(contextlib.AbstractContextManager):
     """Saves in the background. A failure is raised by the next call, or on leaving."""
 
-    def __init__(self, folder: epath.Path, keep: int) -> None:
+    def __init__(self, folder: epath.Path, keep: int, protected: Collection[int] = ()) -> None:
+        """It keeps the newest `keep` checkpoints, and those of the `protected` steps."""
         self._folder = folder
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        kept = [preservation_policy.LatestN(keep), preservation_policy.CustomSteps(list(protected))]
+        policy = preservation_policy.AnyPreservationPolicy(kept)
+        options = ocp.CheckpointManagerOptions(preservation_policy=policy, cleanup_tmp_directories=True)
         with self._reporting():
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def save(self, step: int, items: Items) -> None:
-        sealed = {name: {"values": tree, "checksum": _checksum(tree)} for name, tree in items.items()}
+        sealed = {name: {"values": tree, "mixed_checksum": checksum(tree)} for name, tree in items.items()}
         arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in sealed.items()})
         with self._reporting():
             self._manager.save(step, args=arguments, force=True)
@@ -84,31 +92,24 @@ class Saver(contextlib.AbstractContextManager):
 def _read(path: epath.Path, like: Items) -> Items | str:
     """Or what is wrong with it. A host reads only its own pieces, so all must agree on that."""
     like = jax.tree.map(lambda x: x if x.sharding else np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
-    sealed, fault = {}, ""
+    values, checks, fault = {}, [], ""
     try:
         for name, tree in like.items():
-            wanted = ocp.args.StandardRestore({"values": tree, "checksum": np.zeros((), np.uint32)})
-            sealed[name] = ocp.StandardCheckpointHandler().restore(path / name, args=wanted)
+            handler = ocp.StandardCheckpointHandler()
+            [key] = _CHECKSUMS.keys() & handler.metadata(path / name).keys()
+            wanted = ocp.args.StandardRestore({"values": tree, key: np.zeros((), np.uint32)})
+            sealed = handler.restore(path / name, args=wanted)
+            values[name] = sealed["values"]
+            checks.append((_CHECKSUMS[key], sealed["values"], sealed[key]))
     except Exception as error:  # orbax and tensorstore raise many kinds
         if is_out_of_memory(error):
             raise
         fault = _cause(error)
     if hosts.on_any(bool(fault)):
         return fault or "another host cannot read it"
-    if any(int(_checksum(item["values"])) != item["checksum"] for item in sealed.values()):
+    if any(int(compute(tree)) != saved for compute, tree, saved in checks):
         return "its values differ from those that were saved"
-    return {name: item["values"] for name, item in sealed.items()}
-
-
-def _checksum(tree: Any) -> Any:
-    """Orbax notices a missing byte, but not a changed one. This sum is the same however the arrays are split."""
-    leaves = jax.tree.leaves(tree)
-    return (jax.jit(_sum_of_words) if isinstance(leaves[0], jax.Array) else _sum_of_words)(leaves)
-
-
-def _sum_of_words(arrays: list[Any]) -> Any:
-    sums = [x.view(f"uint{8 * x.dtype.itemsize}").sum(dtype=np.uint32) for x in arrays]
-    return arrays[0].__array_namespace__().stack(sums).sum(dtype=np.uint32)
+    return values
 
 
 @contextlib.contextmanager

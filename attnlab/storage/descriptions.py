@@ -1,8 +1,10 @@
 """Descriptions as JSON, and built again from untrusted values with their types checked."""
 
+import dataclasses
 import functools
 import inspect
 import sys
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +34,7 @@ BUILT_IN: dict[str, type] = {
 OBJECT, LAYER = "@", "@layer"  # the keys that name a class: one to call now, and a layer that the model calls
 
 
+@functools.cache
 def parameters(kind: type) -> dict[str, inspect.Parameter]:
     """What can be set. The model gives a layer its first argument and `rngs`."""
     found = list(inspect.signature(kind.__init__, eval_str=True).parameters.values())  # type: ignore[misc]
@@ -47,11 +50,48 @@ def is_plugin(kind: object) -> bool:
     return isinstance(kind, type) and (issubclass(kind, nnx.Module) or inspect.isfunction(getattr(kind, "parts", None)))
 
 
+def plugins_of(module: types.ModuleType) -> dict[str, type]:
+    """The patterns and layers in a user's module, by their names there."""
+    return {name: kind for name, kind in vars(module).items() if is_plugin(kind) and kind not in BUILT_IN.values()}
+
+
+def users_classes(value: Any) -> dict[str, type]:
+    """The user's own classes in a description, by the names that `describe` gives them."""
+    found: dict[str, Any] = {}
+    if isinstance(value, type):
+        value = functools.partial(value)
+    if isinstance(value, tuple | list):
+        parts = list(value)
+    elif isinstance(value, functools.partial):
+        found = {_name_of(value.func): value.func}
+        parts = list(value.keywords.values())
+    elif is_plugin(type(value)) or dataclasses.is_dataclass(value):
+        found = {_name_of(type(value)): type(value)}
+        parts = [getattr(value, name, None) for name in parameters(type(value))]
+    else:
+        return {}
+    for part in parts:
+        found |= users_classes(part)
+    return {name: kind for name, kind in found.items() if not kind.__module__.startswith("attnlab.")}
+
+
+def conform_setting(value: Any, parameter: inspect.Parameter, name: str) -> Any:
+    """A user's class may have a default that its annotation does not allow, as in `size: int = None`."""
+    return value if value is parameter.default else conform(value, parameter.annotation, name)
+
+
+def plain_defaults(kind: Any) -> dict[str, Any]:
+    """Those of a class's defaults that a config can spell."""
+    defaults = {name: each.default for name, each in parameters(kind).items()}
+    return {name: value for name, value in defaults.items() if isinstance(value, str | int | float | None)}
+
+
 def describe(value: Any) -> Any:
+    """As JSON. A layer's defaults are spelt out, so that equal descriptions give equal JSON."""
     if isinstance(value, type):
         value = functools.partial(value)
     if isinstance(value, functools.partial):
-        return {LAYER: _name_of(value.func), **describe(value.keywords)}
+        return {LAYER: _name_of(value.func), **describe(plain_defaults(value.func) | value.keywords)}
     if isinstance(value, Mapping):
         return {key: describe(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
@@ -79,7 +119,7 @@ def rebuild(described: Any, known: Mapping[str, type] = BUILT_IN) -> Any:
     wanted = parameters(kind)
     if unknown := values.keys() - wanted.keys():
         raise InputError(f"{name} has no setting {min(unknown)}.")
-    values = {key: conform(value, wanted[key].annotation, f"{name}.{key}") for key, value in values.items()}
+    values = {key: conform_setting(value, wanted[key], f"{name}.{key}") for key, value in values.items()}
     return functools.partial(kind, **values) if issubclass(kind, nnx.Module) else kind(**values)
 
 

@@ -3,6 +3,7 @@
 A migration gives each setting that has since been added the value that keeps the run's results as they were.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from attnlab.storage.descriptions import LAYER, OBJECT
@@ -19,19 +20,31 @@ def migrated(manifest: Manifest) -> Manifest:
 def _from_format_1(manifest: Manifest) -> Manifest:
     model = manifest["model"]
     return manifest | {
+        "format_version": 2,
         "model": model | {"sink_positions": "text" if _may_have_sinks(model) else "cache"},
         "data": manifest["data"] | {"splitting": "documents"},
         "objective": manifest["objective"] | {"document_end": "start"},
+        "optimizer": manifest["optimizer"] | {"trains": "variables" if _has_own_layer(model) else "params"},
+        "protected_steps": None,  # any of its checkpoints may be the base of adapters that have no copy of it
         "sources": {},  # the user's code was not recorded
         "schedule_steps": None,  # nor whether STEPS was raised on the way
     }
 
 
-def _may_have_sinks(described: Any) -> bool:
+def _may_have_sinks(model: Any) -> bool:
     """A user's own pattern or layer, which is named with its module, may make a window with sinks by itself."""
+    return any(each.get("sinks") or LAYER in each or "." in each.get(OBJECT, "") for each in _descriptions(model))
+
+
+def _has_own_layer(model: Any) -> bool:
+    return any(LAYER in each for each in _descriptions(model))
+
+
+def _descriptions(described: Any) -> Iterator[dict[str, Any]]:
+    """This one, and all that lie within it."""
+    if isinstance(described, dict):
+        yield described
+        described = list(described.values())
     if isinstance(described, list):
-        return any(map(_may_have_sinks, described))
-    if not isinstance(described, dict):
-        return False
-    name = described.get(OBJECT) or described.get(LAYER) or ""
-    return "." in name or bool(described.get("sinks")) or _may_have_sinks(list(described.values()))
+        for each in described:
+            yield from _descriptions(each)

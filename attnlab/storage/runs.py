@@ -16,18 +16,22 @@ from etils import epath
 
 from attnlab.data.locations import cause_of, is_hub_name
 from attnlab.data.tokenizers import Tokenizer
-from attnlab.errors import InputError
+from attnlab.errors import InputError, suggest
 from attnlab.models.config import Model
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import Weights, by_path, joined, weight_shapes, without
-from attnlab.storage import checkpoints
+from attnlab.sharding import hosts
+from attnlab.storage import checkpoints, user_code
 from attnlab.storage.checkpoints import Items
-from attnlab.storage.descriptions import rebuild
+from attnlab.storage.descriptions import parameters, rebuild, users_classes
 from attnlab.storage.hugging_face.pretrained import CONFIG, Pretrained
 from attnlab.storage.migrations import FORMAT_VERSION, migrated
 from attnlab.storage.stored import StoredModel
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the items of a checkpoint
+
+# A run's base, in model.json: its name, its revision, its weights' fingerprint, and its description as "model".
+type StartRecord = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -45,6 +49,10 @@ class Run(StoredModel):
         self.tokenizer_folder = self.folder / "tokenizer"
         self.profile = self.folder / "profile"
 
+    @classmethod
+    def at(cls, folder: str | os.PathLike, checkpoint_folder: str | None = None) -> "Run":
+        return cls(Path(folder).expanduser(), checkpoint_folder=checkpoint_folder)
+
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_file.is_file():
             reason = (
@@ -55,14 +63,13 @@ class Run(StoredModel):
             raise InputError(f"{self.folder} is not a run folder: {reason}.")
         try:
             manifest = json.loads(self.manifest_file.read_bytes())
-            version = manifest["format_version"]
+            if (version := manifest["format_version"]) in range(1, FORMAT_VERSION + 1):
+                return migrated(manifest)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.manifest_file} is damaged, or not attnlab's: {error!r}.") from error
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise InputError(
-                f"{self.folder} has format version {version}, and this attnlab reads {FORMAT_VERSION}. Upgrade it."
-            )
-        return migrated(manifest)
+        raise InputError(
+            f"{self.folder} has format version {version}, and this attnlab reads up to {FORMAT_VERSION}. Upgrade it."
+        )
 
     @property
     def checkpoints(self) -> epath.Path:
@@ -89,12 +96,19 @@ class Run(StoredModel):
         """That of the run which training here would continue, or "auto" if there is none."""
         return stored["model"]["dtype"] if (stored := self.begun()) else "auto"
 
+    def start_record(self) -> StartRecord | None:
+        """That of the run which training here would continue. Without a checkpoint, it would start afresh."""
+        return begun["start"] if (begun := self.begun()) and self.latest_step() is not None else None
+
+    def saved_steps(self) -> list[int]:
+        return checkpoints.saved_steps(self.checkpoints)
+
     def latest_step(self) -> int | None:
-        return max(checkpoints.saved_steps(self.checkpoints), default=None)
+        return max(self.saved_steps(), default=None)
 
     def restore(self, like: Items, up_to: int) -> tuple[int, Items]:
         """The newest sound checkpoint up to that step."""
-        earlier = [step for step in checkpoints.saved_steps(self.checkpoints) if step < up_to]
+        earlier = [step for step in self.saved_steps() if step < up_to]
         return checkpoints.restore(self.checkpoints, [up_to] if self.step else [up_to, *earlier], like)
 
     def has_results(self) -> bool:
@@ -131,20 +145,26 @@ class Run(StoredModel):
             ) from error
 
     def write(self, manifest: dict[str, Any], config: str | None, tokenizer: Tokenizer) -> None:
-        replace_text(self.manifest_file, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
+        self.write_manifest(manifest, config)
+        if tokenizer.name != "bytes" and not (self.latest_step() and self.tokenizer_folder.exists()):
+            tokenizer.save(self.tokenizer_folder)
+
+    def write_manifest(self, manifest: dict[str, Any], config: str | None) -> None:
+        replace_text(self.manifest_file, json.dumps({"format_version": FORMAT_VERSION} | manifest, indent=2) + "\n")
         if self.checkpoint_folder is not None:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
             replace_text(self.checkpoints / self.manifest_file.name, self.manifest_file.read_text(encoding="utf-8"))
         if config is not None:
             replace_text(self.config_file, config)
-        if tokenizer.name != "bytes" and not (self.latest_step() and self.tokenizer_folder.exists()):
-            tokenizer.save(self.tokenizer_folder)
 
     def tokenizer_name(self) -> str:
         return "bytes" if self.manifest()["tokenizer"]["name"] == "bytes" else str(self.tokenizer_folder.resolve())
 
     def model_config(self) -> Model:
-        return rebuild(self.manifest()["model"])
+        manifest = self.manifest()
+        config = rebuild(manifest["model"])
+        user_code.require_unchanged(manifest["sources"], users_classes(config), self.name)
+        return config
 
     def revision(self) -> int:
         if (step := self.step or self.latest_step()) is None:
@@ -153,23 +173,40 @@ class Run(StoredModel):
 
     def weights(self) -> Weights:
         step, config = self.revision(), self.model_config()
-        frozen = frozen_weights(self.manifest()["start"], self.name) if config.lora else {}
-        shapes = without(weight_shapes(config), by_path(frozen))
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
-        self.step, items = self.restore({WEIGHTS: shapes}, step)
+        frozen = self.frozen_weights(self.manifest()["start"]) if config.lora else {}
+        self.step, items = self.restore({WEIGHTS: _on_host(without(weight_shapes(config), by_path(frozen)))}, step)
         return joined(frozen, items[WEIGHTS])
 
+    def frozen_weights(self, start: StartRecord) -> Weights:
+        """A LoRA run's checkpoints hold only what it trains. The rest is in its copy of its base, or in the base."""
+        if checkpoints.saved_steps(copy := self._base_copy(start)):
+            like = {WEIGHTS: _on_host(weight_shapes(rebuild(start["model"])))}
+            return checkpoints.restore(copy, [0], like)[1][WEIGHTS]
+        advice = "If it has moved, repeat the training command with the new --model, and the run will record that."
+        try:
+            base = open_model(start["name"], start["revision"])
+            weights = base.weights()
+        except InputError as error:
+            raise InputError(f"{self.name} holds only adapters, and needs {start['name']}. {error} {advice}") from error
+        if fingerprint(weights) != start["fingerprint"]:
+            raise InputError(f"{self.name} holds adapters for {start['name']}, whose weights have since changed.")
+        return base.merged(weights)
 
-def frozen_weights(start: dict[str, Any], run: str) -> Weights:
-    """A LoRA run saves only what it trains. The rest is read from where it started, and must not have changed."""
-    try:
-        base = open_model(start["name"], start["revision"])
-        weights = base.weights()
-    except InputError as error:
-        raise InputError(f"{run} holds only adapters, and needs {start['name']}. {error}") from error
-    if fingerprint(weights) != start["fingerprint"]:
-        raise InputError(f"{run} holds adapters for {start['name']}, whose weights have since changed.")
-    return base.merged(weights)
+    def keep_base(self, start: StartRecord, frozen: Weights) -> None:
+        """Copies a base that is a run, since training that run further prunes its checkpoints. All hosts call it."""
+        is_run = isinstance(start["revision"], int)
+        if is_run and hosts.on_any(not checkpoints.saved_steps(self._base_copy(start))):
+            with checkpoints.Saver(self._base_copy(start), keep=1) as saver:
+                saver.save(0, {WEIGHTS: frozen})
+
+    def _base_copy(self, start: StartRecord) -> epath.Path:
+        """It lies beside the checkpoints, since orbax owns their folder."""
+        return self.checkpoints.parent / f"{self.checkpoints.name}-base-{start['fingerprint'][:12]}"
+
+
+def _on_host(shapes: Weights) -> Weights:
+    """Shapes without a sharding are restored as NumPy arrays."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
 def open_model(name: str | os.PathLike, revision: Any = None) -> StoredModel:
@@ -186,6 +223,8 @@ def load(name: str | os.PathLike, **changes: Any) -> tuple[Transformer, Tokenize
 
     `changes` are fields of `Model` that leave the weights as they are, such as attention=Window(256).
     """
+    for key in changes.keys() - parameters(Model).keys():
+        raise InputError(f"Model has no setting {key}. {suggest(key, parameters(Model))}")
     stored = open_model(name)
     return stored.model(dataclasses.replace(stored.model_config(), **changes)), stored.tokenizer()
 

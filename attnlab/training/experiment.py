@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import optax
 
-from attnlab.checking import check_types, with_kept_values
+from attnlab.checking import check_types, kept_by_run, with_kept_values
 from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, require_at_least
@@ -29,6 +29,7 @@ class Optimizer:
     clip_norm: float | None = 1.0
     beta1: float = 0.9
     beta2: float = 0.95
+    trains: Literal["auto", "params", "variables"] = kept_by_run("params")  # each nnx.Param, or every nnx.Variable
 
     def __post_init__(self) -> None:
         check_types(self)

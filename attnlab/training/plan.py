@@ -1,7 +1,9 @@
 """Every check that an experiment can run in a folder. Nothing here compiles, writes or runs on a device."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,27 +14,28 @@ from attnlab.attention import selection
 from attnlab.attention.call import Call
 from attnlab.attention.doctor.verdicts import Check
 from attnlab.data.batches import Batch, Integers, Rows, training_batch
-from attnlab.data.loading import load_splits, with_vocabulary
+from attnlab.data.loading import Splits, load_splits, with_vocabulary
 from attnlab.data.tokenizers import Tokenizer, load_tokenizer
 from attnlab.errors import InputError
 from attnlab.evaluation.losses import read_batch
 from attnlab.models.build import abstract_model, count_parameters
-from attnlab.models.config import Model
+from attnlab.models.config import COMPUTE_SETTINGS, Model
 from attnlab.models.layers import logits
-from attnlab.storage.descriptions import OBJECT, describe
-from attnlab.storage.runs import Run, open_model
+from attnlab.models.weights import by_path, weights_of
+from attnlab.storage import user_code
+from attnlab.storage.descriptions import BUILT_IN, LAYER, OBJECT, describe, rebuild, users_classes
+from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
-from attnlab.training.experiment import Experiment, Training
-from attnlab.training.start import require_fit
+from attnlab.training.experiment import Experiment, Optimizer, Training
+from attnlab.training.start import RecordedBase, locate, open_start, require_fit
 from attnlab.training.throughput import product_flops
 
-# What a continued run may change. Data is compared by its fingerprint, so that files may move.
+# What a continued run may change. Its data, its tokenizer and its base are compared by content, so that they may move.
 _FREE = {
-    "model": {"backend", "remat", "mlp_chunk"},
+    "model": set(COMPUTE_SETTINGS),
     "objective": set(),
     "optimizer": set(),
-    "training": {field.name for field in dataclasses.fields(Training)}
-    - {"batch_size", "seed", "start_from", "checkpoint_folder"},
+    "training": {field.name for field in dataclasses.fields(Training)} - {"batch_size", "seed", "checkpoint_folder"},
 }
 
 
@@ -42,29 +45,40 @@ class Plan:
     tokenizer: Tokenizer
     training_rows: Rows
     validation_rows: Rows
-    data_fingerprint: str
+    splits: Splits
     start: StoredModel | None
     parameters: int
     products: int  # FLOPs of one row's forward pass, outside attention
     checks: list[Check]  # that its attention calls need on this device
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Plan":
-        experiment = experiment.continuing(None)
-        tokenizer = load_tokenizer(experiment.data.tokenizer)
-        model, objective = with_vocabulary(experiment.model, tokenizer).with_dtype(), experiment.objective
+    def of(cls, experiment: Experiment, run: Run | None = None) -> "Plan":
+        """If `run` has begun, the plan keeps its "auto" settings, its base and its tokenizer."""
         training = experiment.training.anchored()
-        if start := open_model(training.start_from) if training.start_from else None:
+        data = experiment.data.anchored()
+        begun = run.begun() if run else None
+        start = open_start(training.start_from, run) if training.start_from else None
+        if start and not begun and experiment.model.sink_positions == "auto":
+            inherited = dataclasses.replace(experiment.model, sink_positions=start.model_config().sink_positions)
+            experiment = dataclasses.replace(experiment, model=inherited)
+        experiment = experiment.continuing(begun)
+        tokenizer = _tokenizer(data.tokenizer, run)
+        model = with_vocabulary(experiment.model, tokenizer).with_dtype()
+        objective = experiment.objective
+        if start and not isinstance(start, RecordedBase):
             require_fit(start, model, tokenizer)
         checks: list[Check] = []
         parameters, products = trace_model(
-            model, objective.seq_len, lambda call: checks.extend(selection.needed_checks(model.backend, call))
+            model,
+            objective.seq_len,
+            lambda call: checks.extend(selection.needed_checks(model.backend, call)),
+            stateless=experiment.optimizer.trains == "params",
         )
         splits = load_splits(experiment.data, objective, model, tokenizer)
         rows = objective.rows(splits.training, model, tokenizer, training=True)
         validation = objective.rows(splits.validation, model, tokenizer)
         experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored(), training=training)
-        return cls(experiment, tokenizer, rows, validation, splits.fingerprint, start, parameters, products, checks)
+        return cls(experiment, tokenizer, rows, validation, splits, start, parameters, products, checks)
 
     def batch(self, step: int, own: Integers | None = None) -> Batch:
         training = self.experiment.training
@@ -74,43 +88,87 @@ class Plan:
         return {
             **{name: describe(part) for name, part in vars(self.experiment).items()},
             "tokenizer": {"name": self.tokenizer.name, "fingerprint": self.tokenizer.fingerprint},
-            "data_fingerprint": self.data_fingerprint,
+            "data_fingerprint": self.splits.fingerprint,
+            "sources": user_code.digests(users_classes(self.experiment.model)),
             "parameters": self.parameters,
         }
 
-    def require_same_run(self, run: Run) -> None:
+    def require_same_run(self, run: Run) -> "Plan":
+        """Refuses a folder that holds another run. Gives this plan, with its base where that now lies."""
         if run.has_results() and (difference := next(self._differences(run.manifest()), None)):
             raise InputError(f"{run.folder} holds another run: {difference}. Choose another --workdir.")
         if (owner := run.owner_of_checkpoints()) and (difference := next(self._differences(owner), None)):
             raise InputError(f"{run.checkpoints} holds another run: {difference}. Choose another checkpoint_folder.")
+        if begun := run.begun():
+            user_code.require_unchanged(begun["sources"], users_classes(self.experiment.model), run.name)
+        name = self.experiment.training.start_from
+        if name is None or (recorded := run.start_record()) is None:
+            return self
+        if (record := locate(name, recorded)) is None:
+            raise InputError(
+                f"{run.folder} holds another run: it started from {recorded['name']}, and {name} does not hold "
+                "those weights. Choose another --workdir."
+            )
+        base = open_start(name, run)
+        assert isinstance(base, RecordedBase)
+        return dataclasses.replace(self, start=RecordedBase(run, base.record | record))
 
     def _differences(self, stored: dict[str, Any]) -> Iterator[str]:
-        current = self.manifest()
         if stored["tokenizer"]["fingerprint"] != self.tokenizer.fingerprint:
             yield f"its tokenizer, {stored['tokenizer']['name']}, is not this {self.tokenizer.name}"
+        there, here = stored["training"]["start_from"], self.experiment.training.start_from
+        if (there is None) != (here is None):
+            yield f"it started from {there or 'random weights'}, not from {here or 'random weights'}"
         for part, free in _FREE.items():
-            for name, value in stored[part].items():
-                if name not in free and value != current[part].get(name):
-                    there, here = (_brief(each) for each in (value, current[part].get(name)))
-                    yield f"its {stored[part][OBJECT]}.{name} is {there}, not {here}"
-        if stored["data_fingerprint"] != self.data_fingerprint:
+            ours = describe(getattr(self.experiment, part))
+            theirs = self._with_present_defaults(stored[part])
+            for name in (name for name in ours if name not in free and ours[name] != theirs[name]):
+                yield f"its {ours[OBJECT]}.{name} is {_brief(theirs[name])}, not {_brief(ours[name])}"
+        if stored["data_fingerprint"] != self.splits.fingerprint:
             source = stored["data"].get("source") or "Python's standard library"
-            yield f"its data, from {source}, differs from this data or is split another way"
+            yield f"its data, from {_brief(source)}, differs from this data or is split another way"
+
+    def _with_present_defaults(self, described: dict[str, Any]) -> dict[str, Any]:
+        """Rebuilding a description gives it the settings that have been added since it was stored."""
+        known = BUILT_IN | {"Optimizer": Optimizer, "Training": Training} | users_classes(self.experiment.model)
+        try:
+            return describe(rebuild(described, known))
+        except InputError:  # it names a class or a setting that this experiment lacks, which comparing will show
+            return collections.defaultdict(lambda: None, described)
 
 
-def trace_model(config: Model, length: int, on_call: Callable[[Call], Any]) -> tuple[int, int]:
+def _tokenizer(name: str, run: Run | None) -> Tokenizer:
+    """A run continues with its own copy of one from the Hub, which may have changed, or of one that is gone."""
+    if run and run.tokenizer_folder.exists() and run.latest_step() and not Path(name).exists():
+        stored = run.manifest()
+        if name == stored["data"]["tokenizer"]:
+            tokenizer = run.tokenizer()
+            tokenizer.name = stored["tokenizer"]["name"]
+            return tokenizer
+    return load_tokenizer(name)
+
+
+def trace_model(config: Model, length: int, on_call: Callable[[Call], Any], stateless: bool = True) -> tuple[int, int]:
     """Runs the model on shapes alone, which raises whatever it would, and shows `on_call` each attention call.
 
     Gives the number of parameters, and the FLOPs of one row's forward pass outside attention.
+    If `stateless`, it refuses a layer that changes one of its variables, as no step would keep the change.
     """
-    model = abstract_model(dataclasses.replace(config, backend="xla"))  # that one needs no check on the device
+    model = abstract_model(dataclasses.replace(config, backend="xla", remat=False))  # xla needs no check on the device
     structure, weights = nnx.split(model)
     ids = np.ones((1, length), np.int32)
     batch = Batch(ids, ids, ids, ids > 0, *((ids, ids) if config.shape == "encoder_decoder" else ()))
 
     def read(weights: Any, batch: Batch) -> jax.Array:
         model = nnx.merge(structure, weights)
+        before = by_path(weights_of(model))
         output, *_ = read_batch(model, batch, probe=lambda call, _: on_call(call))
+        for path, after in by_path(weights_of(model)).items():
+            if stateless and after is not before.get(path):
+                raise InputError(
+                    f"A layer changes {'.'.join(map(str, path))} as it runs, and training would discard the change. "
+                    "Layers may keep no state from step to step, such as batch statistics or a random stream."
+                )
         return logits(output.hidden, model.vocabulary.output_table)
 
     products = product_flops(jax.make_jaxpr(read)(weights, batch).jaxpr)
@@ -118,7 +176,7 @@ def trace_model(config: Model, length: int, on_call: Callable[[Call], Any]) -> t
 
 
 def _brief(described: Any) -> str:
-    if isinstance(described, dict) and OBJECT in described:
-        settings = ", ".join(f"{name}={_brief(value)}" for name, value in described.items() if name != OBJECT)
-        return f"{described[OBJECT]}({settings})"
+    if isinstance(described, dict) and (kind := described.get(OBJECT) or described.get(LAYER)):
+        settings = (f"{name}={_brief(value)}" for name, value in described.items() if name not in (OBJECT, LAYER))
+        return f"{kind}({', '.join(settings)})"
     return f"[{', '.join(map(_brief, described))}]" if isinstance(described, list) else repr(described)

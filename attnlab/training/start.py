@@ -1,18 +1,54 @@
-"""The weights that training starts from."""
+"""The base of a run: the stored model that its training starts from. A base is known by its weights, not its name."""
 
+import dataclasses
+import logging
 from typing import Any, NamedTuple
 
+from attnlab.data.locations import is_hub_name
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
 from attnlab.models.config import Model
 from attnlab.models.weights import Weights, misfit, weight_shapes
-from attnlab.storage.runs import Run, fingerprint, frozen_weights
+from attnlab.storage.descriptions import describe, rebuild
+from attnlab.storage.runs import Run, StartRecord, fingerprint, open_model
 from attnlab.storage.stored import StoredModel
+
+logger = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
     weights: Weights  # those that are not drawn at random, nor in a checkpoint
-    record: dict[str, Any] | None  # where they came from, for model.json
+    record: StartRecord | None
+
+
+@dataclasses.dataclass
+class RecordedBase(StoredModel):
+    """The base of a run that has a checkpoint. It may since have moved, gone, or been trained further."""
+
+    run: Run
+    record: StartRecord
+
+    def __post_init__(self) -> None:
+        self.name = self.record["name"]
+
+    def model_config(self) -> Model:
+        return rebuild(self.record["model"])
+
+    def weights(self) -> Weights:
+        return self.run.frozen_weights(self.record)
+
+    def tokenizer_name(self) -> str:
+        return (self.run.begun() or {})["data"]["tokenizer"]
+
+    def revision(self) -> str | int | None:
+        return self.record["revision"]
+
+
+def open_start(name: str, run: Run | None) -> StoredModel:
+    """The model of that name, or for a run that has a checkpoint, the base that it recorded."""
+    if run is None or (record := run.start_record()) is None:
+        return open_model(name)
+    return RecordedBase(run, record if "model" in record else record | {"model": _format_1_base(name, run, record)})
 
 
 def require_fit(stored: StoredModel, config: Model, tokenizer: Tokenizer) -> None:
@@ -29,11 +65,54 @@ def require_fit(stored: StoredModel, config: Model, tokenizer: Tokenizer) -> Non
         )
 
 
-def read_start(stored: StoredModel | None, name: str | None, run: Run, step: int, adapted: bool) -> Start:
+def locate(name: str, record: StartRecord) -> StartRecord | None:
+    """The record of a run's base, brought up to date with `name`. None if that holds other weights."""
+    if name != record["name"]:
+        found = open_model(name)
+        if isinstance(found, Run) and record["revision"] in found.saved_steps():
+            found = Run(found.folder, record["revision"])
+        is_same = fingerprint(found.weights()) == record["fingerprint"]
+        return record | {"name": name, "revision": found.revision()} if is_same else None
+    if is_hub_name(name):  # the recorded commit cannot change
+        return record
+    try:
+        weights = open_model(name, record["revision"]).weights()
+    except InputError:  # it is gone, which matters only to adapters that have no copy of it
+        return record
+    return record if fingerprint(weights) == record["fingerprint"] else None
+
+
+def warn_if_trained_further(record: StartRecord) -> None:
+    base = Run.at(record["name"])
+    if base.manifest_file.exists() and (step := base.latest_step()) != record["revision"]:
+        logger.warning(
+            "%s is now at step %s, and this run started from its step %s. For the later one, use a new --workdir.",
+            base.name,
+            step,
+            record["revision"],
+        )
+
+
+def read_start(stored: StoredModel | None, name: str | None, adapted: bool) -> Start:
     if stored is None:
         return Start({}, None)
-    if step:
-        record = (run.owner_of_checkpoints() or run.manifest())["start"]
-        return Start(frozen_weights(record, run.name) if adapted else {}, record)
-    weights, revision = stored.weights(), stored.revision()
-    return Start(stored.merged(weights), {"name": name, "revision": revision, "fingerprint": fingerprint(weights)})
+    if isinstance(stored, RecordedBase):
+        return Start(stored.weights() if adapted else {}, stored.record)
+    weights = stored.weights()
+    record = {
+        "name": name,
+        "revision": stored.revision(),
+        "fingerprint": fingerprint(weights),
+        "model": describe(stored.merged_config()),
+    }
+    return Start(stored.merged(weights), record)
+
+
+def _format_1_base(name: str, run: Run, record: StartRecord) -> Any:
+    """Format 1 did not record the base's description. If the base is gone, the run's own stands in for it."""
+    for each in (record["name"], name):
+        try:
+            return describe(open_model(each, record["revision"]).merged_config())
+        except InputError:
+            continue
+    return (run.begun() or {})["model"] | {"lora": None}

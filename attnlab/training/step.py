@@ -13,13 +13,13 @@ from attnlab.data.batches import Batch
 from attnlab.evaluation.heads import HeadSums, sum_heads
 from attnlab.evaluation.losses import read_batch, total_loss
 from attnlab.models.build import abstract_model, build_model
-from attnlab.models.weights import Weights, by_path, joined, weights_of, without
+from attnlab.models.weights import Weights, by_path, constant_paths, joined, weights_of, without
 from attnlab.training.experiment import Experiment
 from attnlab.training.throughput import visible_pairs
 
 
 class State(NamedTuple):
-    weights: Weights  # those that are trained
+    weights: Weights  # those that a checkpoint holds: all but the base of adapters
     optimizer: optax.OptState
     frozen: Weights
 
@@ -40,7 +40,9 @@ class Metrics(NamedTuple):
 class Stepper:
     def __init__(self, experiment: Experiment) -> None:
         self.config, self.passes = experiment.model, experiment.training.accumulation
-        self.structure = nnx.graphdef(abstract_model(self.config))
+        model = abstract_model(self.config)
+        self.structure = nnx.graphdef(model)
+        self.constants = set() if experiment.optimizer.trains == "variables" else constant_paths(model)
         self.optimizer = experiment.optimizer.build(experiment.training.steps)
         self.schedule = experiment.optimizer.schedule(experiment.training.steps)
 
@@ -48,17 +50,23 @@ class Stepper:
         """What `start` lacks is drawn at random. With adapters, only that is trained."""
         frozen, fresh = start if self.config.lora else {}, weights_of(build_model(self.config, jax.random.key(seed)))
         weights = without(joined(fresh, start), by_path(frozen))
-        return State(weights, self.optimizer.init(weights), frozen)
+        return State(weights, self.optimizer.init(without(weights, self.constants)), frozen)
 
     def step(self, state: State, batch: Batch, seed: Int[Array, ""], index: Int[Array, ""]) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(~seed), index)  # not the key that made the weights
         loss, gradients, heads, pairs = self.gradients(state, batch, key)
-        updates, moments = self.optimizer.update(gradients, state.optimizer, state.weights)
-        weights: Any = optax.apply_updates(state.weights, updates)
-        norms = optax.tree.norm(gradients), optax.tree.norm(weights)
-        return State(weights, moments, state.frozen), Metrics(
-            loss, jnp.asarray(self.schedule(index)), *norms, heads, pairs
+        params = without(state.weights, self.constants)
+        updates, moments = self.optimizer.update(gradients, state.optimizer, params)
+        updated: Any = optax.apply_updates(params, updates)
+        metrics = Metrics(
+            loss=loss,
+            learning_rate=jnp.asarray(self.schedule(index)),
+            gradient_norm=optax.tree.norm(gradients),
+            weight_norm=optax.tree.norm(updated),
+            heads=heads,
+            pairs=pairs,
         )
+        return State(joined(state.weights, updated), moments, state.frozen), metrics
 
     def step_without_entropy(self, *arguments: Any) -> tuple[State, Metrics]:
         """As nothing reads the entropy, the compiler drops whatever only that needed."""
@@ -69,13 +77,14 @@ class Stepper:
         """Of the mean loss over the whole batch's targets, however they fall among the passes."""
 
         def summed_loss(weights: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Array, tuple]:
-            model = nnx.merge(self.structure, joined(state.frozen, weights))
+            model = nnx.merge(self.structure, joined(state.all_weights, weights))
             output, targets, scored = read_batch(model, batch, key, per_query_entropy=False)
             loss = total_loss(output.hidden, model.vocabulary.output_table, targets, scored.astype(jnp.float32))
             pairs = visible_pairs(output.stats)
             return loss, (scored.sum(), sum_heads(self.config, output.stats, scored), pairs)
 
-        weights, one_pass = state.weights, jax.value_and_grad(summed_loss, has_aux=True)
+        weights = without(state.weights, self.constants)
+        one_pass = jax.value_and_grad(summed_loss, has_aux=True)
         if self.passes == 1:
             sums = one_pass(weights, batch, key)
         else:
