@@ -29,8 +29,9 @@ _WORDS = {
 
 def check_types(description: Any) -> None:
     """Makes each field of a frozen dataclass conform to its annotation. Call it first in `__post_init__`."""
-    for name, annotation in _annotations(type(description)).items():
-        value = conform(getattr(description, name), annotation, f"{type(description).__name__}.{name}")
+    kind: type = type(description)
+    for name, annotation in _annotations(kind).items():
+        value = conform(getattr(description, name), annotation, f"{kind.__name__}.{name}")
         object.__setattr__(description, name, value)
 
 

@@ -104,13 +104,14 @@ class Config:
         """`trail` holds the keys whose values led here."""
         asker = self.bindings[trail[-1]].origin if trail else name
         kind, values, origins = self.kinds[name], {}, []
+        defaults = plain_defaults(kind)
         for parameter in parameters(kind).values():
             if binding := self._find(scope, f"{name}.{parameter.name}"):
                 values[parameter.name] = self._argument(binding, parameter, scope, trail)
                 origins.append(self._source(binding))
             elif parameter.default is parameter.empty:
                 raise InputError(f"{asker}: @{name} needs {name}.{parameter.name}, which nothing sets.")
-            elif parameter.name in plain_defaults(kind):
+            elif parameter.name in defaults:
                 self.read[f"{name}.{parameter.name}"] = parameter.default
         if issubclass(kind, nnx.Module):  # the model makes one for each layer
             return functools.partial(kind, **values)

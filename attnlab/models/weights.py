@@ -41,12 +41,14 @@ def without(weights: Weights, paths: Container[WeightPath]) -> Weights:
     return nested({path: each for path, each in by_path(weights).items() if path not in paths})
 
 
-def misfit(have: Weights, wanted: Weights, extra_allowed: bool = False) -> str | None:
-    """Why weights of these shapes cannot fill a model of those."""
-    ours, theirs = ({path: each.shape for path, each in by_path(tree).items()} for tree in (have, wanted))
+def why_unfit(stored: Model, config: Model, extra_allowed: bool = False) -> str | None:
+    """Why the weights of a model that was trained as `stored` cannot serve as `config`."""
+    ours, theirs = ({path: x.shape for path, x in by_path(weight_shapes(each)).items()} for each in (stored, config))
     for path in ours if extra_allowed else ours | theirs:
         if ours.get(path) != theirs.get(path):
             return (
                 f"{'.'.join(map(str, path))} is {ours.get(path, 'absent')}, and would be {theirs.get(path, 'absent')}"
             )
+    if stored.head_width != config.head_width:  # the projections' shapes do not show how they split into heads
+        return f"its heads are {stored.head_width} wide, and would be {config.head_width}"
     return None

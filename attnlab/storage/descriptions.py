@@ -34,7 +34,6 @@ BUILT_IN: dict[str, type] = {
 OBJECT, LAYER = "@", "@layer"  # the keys that name a class: one to call now, and a layer that the model calls
 
 
-@functools.cache
 def parameters(kind: type) -> dict[str, inspect.Parameter]:
     """What can be set. The model gives a layer its first argument and `rngs`."""
     found = list(inspect.signature(kind.__init__, eval_str=True).parameters.values())  # type: ignore[misc]
@@ -121,6 +120,14 @@ def rebuild(described: Any, known: Mapping[str, type] = BUILT_IN) -> Any:
         raise InputError(f"{name} has no setting {min(unknown)}.")
     values = {key: conform_setting(value, wanted[key], f"{name}.{key}") for key, value in values.items()}
     return functools.partial(kind, **values) if issubclass(kind, nnx.Module) else kind(**values)
+
+
+def in_brief(described: Any) -> str:
+    """A described value, as a message shows it."""
+    if isinstance(described, dict) and (kind := described.get(OBJECT) or described.get(LAYER)):
+        settings = (f"{name}={in_brief(value)}" for name, value in described.items() if name not in (OBJECT, LAYER))
+        return f"{kind}({', '.join(settings)})"
+    return f"[{', '.join(map(in_brief, described))}]" if isinstance(described, list) else repr(described)
 
 
 def _name_of(kind: Any) -> str:

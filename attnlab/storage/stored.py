@@ -12,7 +12,7 @@ from attnlab.models.build import abstract_model
 from attnlab.models.config import Model
 from attnlab.models.lora import merge_adapters
 from attnlab.models.transformer import Transformer
-from attnlab.models.weights import Weights, misfit, weight_shapes
+from attnlab.models.weights import Weights, why_unfit
 
 
 class StoredModel(ABC):
@@ -43,7 +43,7 @@ class StoredModel(ABC):
     def on_host(self, config: Model | None = None) -> Transformer:
         """The same with NumPy weights, which may be too large for one device, to be placed on a mesh."""
         stored = self.model_config()
-        if config not in (None, stored) and (reason := misfit(weight_shapes(stored), weight_shapes(config or stored))):
+        if config not in (None, stored) and (reason := why_unfit(stored, config or stored)):
             raise InputError(f"Those settings need other weights than {self.name} has: {reason}.")
         return nnx.merge(nnx.graphdef(abstract_model(config or stored)), self.weights())
 

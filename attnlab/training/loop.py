@@ -23,7 +23,7 @@ from attnlab.training.experiment import Experiment
 from attnlab.training.plan import Plan
 from attnlab.training.records import Records
 from attnlab.training.signals import Stopped, stop_requests
-from attnlab.training.start import RecordedBase, warn_if_trained_further
+from attnlab.training.start import RecordedBase, report_changes, warn_if_trained_further
 from attnlab.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
             return
         size, dtype = f"{plan.parameters:,}", plan.experiment.model.dtype
         logger.info("%s parameters on %d x %s, in %s.", size, mesh.size, device.name, dtype)
+        if plan.start and not step:
+            report_changes(plan.start, plan.experiment.model)
         for use, text in zip(("Training", "Validation"), plan.splits, strict=True):
             if text is not None:
                 logger.info("%s text: %s.", use, _name_and_size(text))
@@ -62,7 +64,8 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
         with jax.set_mesh(mesh), Display(step, training.steps) as display, choosing as policy:
             trainer = Trainer(plan, mesh, run, step)
             logger.info("Attention runs on %s.", "; and on ".join(map(str, trainer.compiled.backends)) or "your layers")
-            manifest = plan.manifest() | {"start": trainer.start_record} | _history(run, trainer.step, training.steps)
+            manifest = plan.manifest() | _history(run, trainer.step, training.steps)
+            manifest["start"] = trainer.start_record
             manifest["backends"] = recorded | ({device.name: policy.record()} if policy.record() else {})
             hosts.wait_for_all("every host has read the folder")
             if hosts.is_leader():

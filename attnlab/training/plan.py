@@ -23,7 +23,7 @@ from attnlab.models.config import COMPUTE_SETTINGS, Model
 from attnlab.models.layers import logits
 from attnlab.models.weights import by_path, weights_of
 from attnlab.storage import user_code
-from attnlab.storage.descriptions import BUILT_IN, LAYER, OBJECT, describe, rebuild, users_classes
+from attnlab.storage.descriptions import BUILT_IN, OBJECT, describe, in_brief, rebuild, users_classes
 from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
 from attnlab.training.experiment import Experiment, Optimizer, Training
@@ -123,10 +123,10 @@ class Plan:
             ours = describe(getattr(self.experiment, part))
             theirs = self._with_present_defaults(stored[part])
             for name in (name for name in ours if name not in free and ours[name] != theirs[name]):
-                yield f"its {ours[OBJECT]}.{name} is {_brief(theirs[name])}, not {_brief(ours[name])}"
+                yield f"its {ours[OBJECT]}.{name} is {in_brief(theirs[name])}, not {in_brief(ours[name])}"
         if stored["data_fingerprint"] != self.splits.fingerprint:
             source = stored["data"].get("source") or "Python's standard library"
-            yield f"its data, from {_brief(source)}, differs from this data or is split another way"
+            yield f"its data, from {in_brief(source)}, differs from this data or is split another way"
 
     def _with_present_defaults(self, described: dict[str, Any]) -> dict[str, Any]:
         """Rebuilding a description gives it the settings that have been added since it was stored."""
@@ -173,10 +173,3 @@ def trace_model(config: Model, length: int, on_call: Callable[[Call], Any], stat
 
     products = product_flops(jax.make_jaxpr(read)(weights, batch).jaxpr)
     return count_parameters(model), products
-
-
-def _brief(described: Any) -> str:
-    if isinstance(described, dict) and (kind := described.get(OBJECT) or described.get(LAYER)):
-        settings = (f"{name}={_brief(value)}" for name, value in described.items() if name not in (OBJECT, LAYER))
-        return f"{kind}({', '.join(settings)})"
-    return f"[{', '.join(map(_brief, described))}]" if isinstance(described, list) else repr(described)

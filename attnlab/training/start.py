@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from attnlab.data.locations import is_hub_name
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
-from attnlab.models.config import Model
-from attnlab.models.weights import Weights, misfit, weight_shapes
-from attnlab.storage.descriptions import describe, rebuild
+from attnlab.models.config import COMPUTE_SETTINGS, Model
+from attnlab.models.weights import Weights, why_unfit
+from attnlab.storage.descriptions import describe, in_brief, rebuild
 from attnlab.storage.runs import Run, StartRecord, fingerprint, open_model
 from attnlab.storage.stored import StoredModel
 
@@ -54,7 +54,7 @@ def open_start(name: str, run: Run | None) -> StoredModel:
 def require_fit(stored: StoredModel, config: Model, tokenizer: Tokenizer) -> None:
     """Every stored weight must have its place. Weights that the model adds, such as Linformer's, start afresh."""
     stored.revision()
-    if reason := misfit(weight_shapes(stored.merged_config()), weight_shapes(config), extra_allowed=True):
+    if reason := why_unfit(stored.merged_config(), config, extra_allowed=True):
         raise InputError(
             f"The config does not fit the weights of {stored.name}: {reason}. "
             "Use one that sets no sizes, such as configs/finetune.gin."
@@ -63,6 +63,17 @@ def require_fit(stored: StoredModel, config: Model, tokenizer: Tokenizer) -> Non
         raise InputError(
             f"{stored.name} was trained with its own tokenizer, not {tokenizer.name}. Unset Data.tokenizer."
         )
+
+
+def report_changes(stored: StoredModel, config: Model) -> None:
+    """Logs each setting in which the model to be trained departs from its base."""
+    theirs = describe(stored.merged_config())
+    changes = [
+        f"Model.{name} is {in_brief(value)}, not {in_brief(theirs[name])}"
+        for name, value in describe(config).items()
+        if value != theirs[name] and name not in (*COMPUTE_SETTINGS, "dtype", "lora") and theirs[name] != "auto"
+    ]
+    logger.info("Starting from %s%s.", stored.name, f", but {'; '.join(changes)}" if changes else "")
 
 
 def locate(name: str, record: StartRecord) -> StartRecord | None:
