@@ -18,7 +18,7 @@ def model_and_tokenizer(name, route, scratch):
     model, tokenizer = attnlab.load(BASES / name)
     if route != "imported":
         fresh = load_tokenizer(str(BASES / name))
-        fresh.for_run(tokenizer if route == "tuned" else None, fresh.end_id, 32).save(scratch / "tokenizer")
+        fresh.for_run(route == "scratch" or tokenizer.opens_prompts, fresh.end_id, 32).save(scratch / "tokenizer")
         tokenizer = load_tokenizer(str(scratch / "tokenizer"))
     return model, tokenizer
 

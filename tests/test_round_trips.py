@@ -99,7 +99,7 @@ def test_the_tokenizer_of_a_format_1_run_keeps_its_prompts_and_stops(tmp_path, m
 
 def test_a_run_that_ends_documents_with_the_start_token_stops_there_after_export(tmp_path):
     model, base = attnlab.load(BASES / "several_eos")
-    base.for_run(base, base.start_id, 32).save(tmp_path / "tokenizer")
+    base.for_run(True, base.start_id, 32).save(tmp_path / "tokenizer")
     attnlab.export(model, load_tokenizer(str(tmp_path / "tokenizer")), tmp_path / "out")
     assert read(tmp_path / "out/generation_config.json")["eos_token_id"] == [2, 3, 1]
 
@@ -120,7 +120,7 @@ def test_a_longer_context_is_exported(tmp_path):
     assert read(tmp_path / "yarn/tokenizer_config.json")["model_max_length"] == 256
 
     model, base = attnlab.load(BASES / "no_bos")
-    attnlab.export(model, base.for_run(base, base.end_id, 100), tmp_path / "tuned")
+    attnlab.export(model, base.for_run(False, base.end_id, 100), tmp_path / "tuned")
     assert read(tmp_path / "tuned/config.json")["max_position_embeddings"] == 100
 
 

@@ -44,15 +44,12 @@ class Tokenizer(ABC):
     is_pretrained = False  # it comes from a Hugging Face model, and not from a run
     trained_length = 0  # the longest context at which a run has trained with it
 
-    def for_run(self, base: "Tokenizer | None", end_id: int, length: int) -> Self:
-        """This tokenizer as a run keeps it. `base` is that of the model which the run starts from, if any.
-
-        A tuned model reads prompts as its base does, and generation stops at `end_id`, which ended its documents.
-        """
+    def for_run(self, opens_prompts: bool, end_id: int, length: int) -> Self:
+        """This tokenizer as a run keeps it, which trains at that length and ends its documents with `end_id`."""
         tokenizer = copy.copy(self)
-        tokenizer.opens_prompts = base.opens_prompts if base else True
+        tokenizer.opens_prompts = opens_prompts
         tokenizer.stop_ids = tuple(dict.fromkeys([*self.stop_ids, end_id]))
-        tokenizer.trained_length = max(length, base.trained_length if base else 0)
+        tokenizer.trained_length = max(self.trained_length, length)
         return tokenizer
 
     def require_embedded(self, ids: Int[np.ndarray, "*shape"], table_size: int | None) -> None:
