@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from exported_bases import BASES, NAMES, ROUTES, digest, model_and_tokenizer
+from runs import make_project, train
 from small_models import randomised, small
 
 import attnlab
@@ -73,6 +74,18 @@ def test_a_run_writes_the_text_that_transformers_wrote_from_its_export(name, tmp
     for route in ("tuned", "scratch"):
         texts = attnlab.generate(*model_and_tokenizer(name, route, tmp_path), PROMPTS, 24)
         assert texts == ANSWERS[f"{name}-{route}"]["texts"]
+
+
+@pytest.mark.usefixtures("without_pictures")
+def test_a_lora_run_and_its_export_keep_the_ways_of_their_base(tmp_path, monkeypatch):
+    flags = ["--config=configs/lora.gin", make_project(tmp_path)[1], f"--model={BASES / 'no_bos'}"]
+    assert train(flags, tmp_path / "run", "STEPS=1", "SEQ_LEN=96", "BATCH_SIZE=1", "MESH={'data': 1}") == 0
+    assert main(["export", f"--model={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]) == 0
+    for name in ("run", "out"):
+        assert request_of(*attnlab.load(tmp_path / name), monkeypatch) == (ANSWERS["no_bos"]["prompts"], {2})
+    for name in ("tokenizer.json", "generation_config.json", "chat_template.jinja"):
+        assert (tmp_path / "out" / name).read_bytes() == (BASES / "no_bos" / name).read_bytes()
+    assert read(tmp_path / "out/config.json")["max_position_embeddings"] == 96
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -221,7 +234,7 @@ def short_table(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("command", ["eval", "generate"])
+@pytest.mark.parametrize("command", ["eval", "generate", "view"])
 def test_a_token_past_the_embedding_table_is_named(command, short_table, tmp_path, capsys):
     (tmp_path / "text.txt").write_text("the end, " * 9 + "<late> the")
     flags = {

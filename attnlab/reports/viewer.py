@@ -63,6 +63,7 @@ def view(
         focus: where the head view's queries begin, if the page cannot hold them all. By default it holds the last.
     """
     texts = _encode_texts(model, tokenizer, text, target, tokens)
+    tokenizer.require_embedded(np.concatenate([*texts.values()]), model.config.vocab_size)
     *_, read = texts.values()
     length = max(map(len, texts.values()))
     if focus is not None and not 0 <= focus < length:

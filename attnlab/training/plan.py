@@ -27,7 +27,7 @@ from attnlab.storage.descriptions import BUILT_IN, OBJECT, describe, in_brief, r
 from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
 from attnlab.training.experiment import Experiment, Optimizer, Training
-from attnlab.training.start import RecordedBase, locate, open_start, require_fit
+from attnlab.training.start import RecordedBase, locate, open_start, opens_prompts, require_fit
 from attnlab.training.throughput import product_flops
 
 # What a continued run may change. Its data, its tokenizer and its base are compared by content, so that they may move.
@@ -67,6 +67,7 @@ class Plan:
         objective = experiment.objective
         if start and not isinstance(start, RecordedBase):
             require_fit(start, model, tokenizer)
+        tokenizer = tokenizer.for_run(opens_prompts(start), objective.end_id(tokenizer), objective.seq_len)
         checks: list[Check] = []
         parameters, products = trace_model(
             model,

@@ -65,6 +65,13 @@ def require_fit(stored: StoredModel, config: Model, tokenizer: Tokenizer) -> Non
         )
 
 
+def opens_prompts(stored: StoredModel | None) -> bool:
+    """Whether the run's prompts get the start token. A tuned model reads them as its base does."""
+    if isinstance(stored, RecordedBase):
+        return stored.record.get("opens_prompts", True)  # in format 1, every run's prompts got it
+    return stored is None or stored.tokenizer().opens_prompts
+
+
 def report_changes(stored: StoredModel, config: Model) -> None:
     """Logs each setting in which the model to be trained departs from its base."""
     theirs = describe(stored.merged_config())
@@ -115,6 +122,7 @@ def read_start(stored: StoredModel | None, name: str | None, adapted: bool) -> S
         "revision": stored.revision(),
         "fingerprint": fingerprint(weights),
         "model": describe(stored.merged_config()),
+        "opens_prompts": opens_prompts(stored),
     }
     return Start(stored.merged(weights), record)
 
