@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import batched, chain
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import tokenizers
@@ -181,7 +181,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.end_id = end_ids[0]
         self.special_ids = frozenset(special_tokens(self._backend).values())
         if self._decodes_with("ByteFallback"):
-            self.fallback_ids = frozenset(self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)) - {None}
+            found = (self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+            self.fallback_ids = frozenset(each for each in found if each is not None)
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
 
         notes = files.settings(NOTES)
@@ -232,7 +233,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def spelling(self, token_id: int) -> str:
         """The token as the vocabulary writes it."""
-        return self._backend.id_to_token(token_id)
+        return cast(str, self._backend.id_to_token(token_id))
 
     def template_adds_start(self) -> bool:
         """Whether transformers would put the start token before a text."""
