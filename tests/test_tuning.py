@@ -134,7 +134,7 @@ def test_a_config_builds_on_the_stored_models_settings(project, monkeypatch):
     ("flags", "cause"),
     [
         (["--config=configs/quickstart.gin"], "does not fit the weights"),
-        (["--config=configs/finetune.gin", *sets("Model.heads=2", "Model.kv_heads=1", "Model.head_dim=16")], "wide"),
+        (["--config=configs/finetune.gin", *sets("Model.heads=1", "Model.kv_heads=1", "Model.head_dim=16")], "wide"),
         (["--config=configs/finetune.gin", "--set=Data.tokenizer=bytes"], "its own tokenizer"),
         (["--config=configs/lora.gin", "--set=Training.start_from=None"], "Name one with --model"),
         (["--config=configs/lora.gin", "--set=Lora.targets=['qury']"], "Lora.targets"),
