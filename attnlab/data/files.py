@@ -1,37 +1,77 @@
-"""Finds the data files under a path, and reads text files."""
+"""Tells a file's format by its name, and reads text files, compressed or not."""
 
+import bz2
 import gzip
-import logging
+import lzma
 import os
+import sys
 import sysconfig
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from attnlab.data.locations import cause_of
 from attnlab.errors import InputError
 
-logger = logging.getLogger(__name__)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
 CHUNK = 1 << 20  # characters
-TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
-TEXT_SUFFIXES = (
-    *("", ".txt", ".text", ".md", ".rst", ".tex", ".html", ".xml", ".log", ".raw", ".tokens", ".fasta", ".fa"),
-    *(".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", ".java", ".js", ".ts", ".sh", ".sql"),
-)
-_NOTES = {"readme", "license", "licence", "dataset_info", "dataset_infos"}  # they describe the data, and are not it
+MAX_ROW = 250_000_000  # characters. Without a limit, an unclosed quote would take in the rest of the file
+TABLE_FORMATS: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+PROSE_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".tex", ".html", ".xml", ".log", ".raw", ".tokens", ".fasta", ".fa")
+CODE_SUFFIXES = (".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", ".java", ".js", ".ts", ".sh", ".sql")
+DATA_SUFFIXES = (*TABLE_FORMATS, *PROSE_SUFFIXES, *CODE_SUFFIXES)
+
+_CONTAINER_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".xlsx", ".xls", ".docx", ".epub", ".pdf")
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
 
-def format_of(path: Path) -> str:
-    """The suffix that says what the file holds: ".csv" for "Rows.CSV.gz"."""
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+def _open_zstd(path: Path, mode: Literal["rt"], encoding: str) -> IO[str]:
+    """Allows the 2 GiB window of `zstd --long=31`, with which large dumps are often compressed."""
+    return zstd.open(path, mode, encoding=encoding, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-def is_gzip(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+_DECOMPRESSORS: dict[str, Callable[..., IO[str]]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+def compression_of(path: Path) -> str:
+    """The suffix of the file's compression, such as ".gz", or "" if it has none."""
+    suffix = path.suffix.lower()
+    return suffix if suffix in _DECOMPRESSORS else ""
+
+
+def stem_and_suffix(path: Path) -> tuple[str, str]:
+    """In lower case and without compression: "Rows.CSV.gz" gives "rows" and ".csv"."""
+    return os.path.splitext(path.name.lower().removesuffix(compression_of(path)))
+
+
+def suffix_of(path: Path) -> str:
+    return stem_and_suffix(path)[1]
+
+
+def format_of(path: Path) -> Format:
+    return TABLE_FORMATS.get(suffix_of(path), "text")
 
 
 def standard_library_files() -> list[Path]:
@@ -40,44 +80,6 @@ def standard_library_files() -> list[Path]:
         folders[:] = sorted(set(folders) - _NOT_LIBRARY)
         files += [folder / name for name in sorted(names) if name.endswith(".py") and (folder / name).is_file()]
     return files
-
-
-def data_files(root: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """`root` if it is a file, else the files of these formats under it, in order of name."""
-    if root.is_file():
-        return [root]
-    if not root.is_dir():
-        raise InputError(f"{root} is a pipe or a device. Save its text to a file, and give that.")
-    files: list[Path] = []
-    strays: list[Path] = []
-    with reading(root):
-        for path in _entries(root, frozenset()):
-            is_data = not _is_hidden(path) and path.stem.lower() not in _NOTES and format_of(path) in suffixes
-            (files if is_data and path.is_file() else strays).append(path)
-    listed = ", ".join(str(path.relative_to(root)) for path in strays[:5]) + (", ..." if len(strays) > 5 else "")
-    if not files:
-        raise InputError(
-            f"The folder {root} holds no data files{f' (only {listed})' if strays else ''}. "
-            f"Give one file by its path, or a folder with files that end in: {' '.join(filter(None, suffixes))}"
-        )
-    if strays:
-        logger.warning("%s: skipped %d hidden or stray entries: %s", root, len(strays), listed)
-    return files
-
-
-def _is_hidden(path: Path) -> bool:
-    return path.name.startswith((".", "~$")) or path.name.endswith("~") or path.name in ("__MACOSX", "__pycache__")
-
-
-def _entries(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Everything under `folder`, through links, without entering hidden folders or circles."""
-    above |= {folder.resolve()}
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        if path.is_dir() and not _is_hidden(path) and path.resolve() not in above:
-            yield from _entries(path, above)
-        else:
-            yield path
 
 
 @contextmanager
@@ -89,14 +91,16 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} is not text in the chosen encoding: {cause_of(error)}. "
             "Set Data.encoding to the file's own, such as 'cp1252' or 'utf-16', or save it as UTF-8. "
-            "Unpack any archive other than gzip first."
+            f"If it is compressed or binary, its name must say so: {' '.join(_DECOMPRESSORS)} .parquet .arrow"
         ) from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"Cannot read {path}: {cause_of(error)}. Check that it is whole and readable.") from error
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
-    return gzip.open(path, "rt", encoding=encoding) if is_gzip(path) else path.open(encoding=encoding)
+    if (suffix := suffix_of(path)) in _CONTAINER_SUFFIXES:
+        raise InputError(f"{path} is a {suffix} file, which attnlab does not open. Unpack it, or export text or CSV.")
+    return _DECOMPRESSORS.get(compression_of(path), open)(path, "rt", encoding=encoding)
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
@@ -111,3 +115,16 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
                 )
             yield chunk
             chunk = file.read(CHUNK)
+
+
+def read_head(path: Path, encoding: str) -> str:
+    """The first chunk that is not blank, or "" if there is none."""
+    return next((chunk for chunk in read_text(path, encoding) if not chunk.isspace()), "")
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    with reading(path), open_text(path, encoding) as file:
+        while line := file.readline(MAX_ROW + 1):
+            if len(line) > MAX_ROW:
+                raise InputError(f"{path} has a line of over {MAX_ROW:,} characters. Save that text as a text file.")
+            yield line.removeprefix("\ufeff")  # files that were joined have a mark each
