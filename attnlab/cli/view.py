@@ -6,7 +6,6 @@ import logging
 from pathlib import Path
 
 from attnlab.cli.stored import open_stored
-from attnlab.data import files
 from attnlab.data.sources import Data, Document, Source
 from attnlab.errors import InputError
 from attnlab.reports.viewer import view
@@ -22,9 +21,10 @@ def run(options: argparse.Namespace) -> None:
     data, text, target = config.override(Data()), options.text, options.target
     config.require_flags_read()
     if options.data is not None:
-        is_table = files.format_of(Path(options.data)) in files.TABLE_SUFFIXES
-        paired = is_table and target is None and model.shape == "encoder_decoder"
-        row = _read_row(Source(data, paired), options.document)
+        source = Source(data, paired=False, held_out=True)
+        has_tables = not source.files or any(source.format_of(path) != "text" for path in source.files)
+        paired = has_tables and target is None and model.shape == "encoder_decoder"
+        row = _read_row(Source(data, paired=True, held_out=True) if paired else source, options.document)
         text, target = row[0], "".join(row[1]) if paired else target
     title = f"Attention of {Path(stored.name).resolve().name}" + (
         f" on {Path(options.data).name}" if options.data else ""

@@ -3,28 +3,35 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
 import xxhash
-from jaxtyping import Bool, Int, Int32, Int64, Shaped, UInt
+from jaxtyping import Int, Int32, Int64, Shaped, UInt
 
-from attnlab.data.cache import tokenise
+from attnlab.data import holdout, ranges
+from attnlab.data.cache import Stored, remembered, tokenise
+from attnlab.data.document_split import split_documents
+from attnlab.data.passages import shared_share
+from attnlab.data.ranges import Ranges
 from attnlab.data.sources import Data, Source
 from attnlab.data.tokenizers import Tokenizer
-from attnlab.data.writer import RECORD
 from attnlab.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_DECODE_TOKENS = 1 << 18
+_SPLIT_FORMAT = 1  # raise it when the same tokens would be split or measured in another way
+_READ_TOKENS = 1 << 18
+_NOTABLE_SHARE = 0.0005  # of a text. Less would be reported as 0.0%
 
 
 class Corpus:
     """A stream in which every document is `[start_id, *its tokens]`: a view of runs of the cached tokens."""
 
     name = "text"  # says in words which text this is
+    lost_share = 0.0  # of a sample of the source's bytes, which the tokenizer drops or changes
+    # Of validation text: the share of its tokens that lies in documents or long passages of the training text.
+    shared_with_training: float | None = None
 
     def __init__(
         self,
@@ -67,18 +74,18 @@ class Pairs(NamedTuple):
 
 
 def load_corpus(data: Data, tokenizer: Tokenizer) -> Corpus:
-    """All of `data.source`."""
-    return _load(Source(data, paired=False), tokenizer)[0]
+    """All of `data.source`. Of files that are named as splits, it is `data.split`, or else the held-out one."""
+    return _whole(Source(data, paired=False, held_out=True), tokenizer)[0]
 
 
 def load_pairs(data: Data, tokenizer: Tokenizer) -> Pairs:
-    """All the pairs of `data.source`."""
-    return Pairs(*_load(Source(data, paired=True), tokenizer))
+    """As `load_corpus`, for pairs."""
+    return Pairs(*_whole(Source(data, paired=True, held_out=True), tokenizer))
 
 
 def read_pairs(data: Data) -> Iterator[tuple[str, str]]:
     """The text of the pairs of `load_pairs`, in the same order."""
-    return cast(Iterator[tuple[str, str]], Source(data, paired=True).rows())
+    return cast(Iterator[tuple[str, str]], Source(data, paired=True, held_out=True).rows())
 
 
 def load_splits(data: Data, tokenizer: Tokenizer) -> tuple[Corpus, Corpus]:
@@ -93,70 +100,119 @@ def load_pair_splits(data: Data, tokenizer: Tokenizer) -> tuple[Pairs, Pairs]:
     return Pairs(*train), Pairs(*validation)
 
 
-def _load(source: Source, tokenizer: Tokenizer) -> list[Corpus]:
-    return [Corpus(*stored) for stored in tokenise(source, tokenizer)]
+type _Sides = tuple[list[Corpus], list[Corpus]]  # training and validation, with a corpus for each field
 
 
-def _load_splits(data: Data, tokenizer: Tokenizer, paired: bool) -> tuple[list[Corpus], list[Corpus]]:
+def _view(stored: Stored, name: str, index: np.ndarray | None = None, runs: Ranges | None = None) -> Corpus:
+    corpus = Corpus(stored.tokens, stored.records if index is None else index, runs)
+    corpus.name = name
+    corpus.lost_share = stored.lost_share
+    return corpus
+
+
+def _tokenise(source: Source, tokenizer: Tokenizer) -> list[Stored]:
+    fields = tokenise(source, tokenizer)
+    if (lost := max(stored.lost_share for stored in fields)) >= _NOTABLE_SHARE:
+        logger.warning(
+            "The tokenizer %s drops or changes %s of the bytes of %s, so bits per byte will be too low.",
+            *(tokenizer.name, f"{lost:.1%}", source.name),
+        )
+    return fields
+
+
+def _whole(source: Source, tokenizer: Tokenizer) -> list[Corpus]:
+    return [_view(stored, source.name) for stored in _tokenise(source, tokenizer)]
+
+
+def _load_splits(data: Data, tokenizer: Tokenizer, paired: bool) -> _Sides:
     source = Source(data, paired)
-    if validation_data := data.validation():
-        validation = _load(Source(validation_data, paired), tokenizer)  # first, as it is the quicker to fail
-        train = _load(source, tokenizer)
-        if seen := np.isin(validation[0]._index["hash"], train[0]._index["hash"]).sum():
-            logger.warning(
-                "%d of %d validation documents are in the training text too.", seen, len(validation[0]._index)
-            )
-        return train, validation
-    whole = _load(source, tokenizer)
-    hashes = whole[0]._index["hash"]
-    if (hashes != hashes[0]).any():
-        held = _hold_out(hashes, np.sum([corpus._index["length"] for corpus in whole], axis=0), data.validation_share)
-        return [_select(corpus, ~held) for corpus in whole], [_select(corpus, held) for corpus in whole]
-    if paired or whole[0].offsets[1] < 3:
+    if validation_data := data.validation() if data.validation_source else source.validation():
+        train, validation = _given_sides(source, Source(validation_data, paired, held_out=True), tokenizer)
+    else:
+        train, validation = _automatic_sides(source, tokenizer)
+    if (shared := validation[0].shared_with_training or 0) >= _NOTABLE_SHARE:
+        logger.warning(
+            "%s of the validation text (%s) is in the training text too, as whole documents or long passages. "
+            "Its loss will be too low.",
+            *(f"{shared:.1%}", validation[0].name),
+        )
+    return train, validation
+
+
+def _given_sides(source: Source, validation_source: Source, tokenizer: Tokenizer) -> _Sides:
+    if not source.data.as_format_1:
+        source.leave_out(validation_source.files)
+    held = _tokenise(validation_source, tokenizer)  # first, as it is the quicker to fail
+    kept = _tokenise(source, tokenizer)
+    key = ["shared", _SPLIT_FORMAT, kept[0].path.parent.name]
+    measured = remembered(held[0], key, lambda: {"shared": np.array(shared_share(held[0], kept[0]))})
+    validation = [_view(stored, validation_source.name) for stored in held]
+    for corpus in validation:
+        corpus.shared_with_training = float(measured["shared"])
+    return [_view(stored, source.name) for stored in kept], validation
+
+
+def _automatic_sides(source: Source, tokenizer: Tokenizer) -> _Sides:
+    fields = _tokenise(source, tokenizer)
+    share = source.data.validation_share
+    if not holdout.can_split(fields[0], source.paired):
+        unit = "source" if source.paired else "token or none"
         raise InputError(
-            f"{source.name} is too small to split: it has one distinct {'source' if paired else 'token or none'}. "
+            f"{source.name} is too small to split: it has one distinct {unit}. "
             "Give more text, or set Data.validation_source."
         )
-    head, tail = _split_tail(whole[0], data.validation_share, tokenizer)
-    return [head], [tail]
+    if source.data.as_format_1:
+        shared = None
+        sides = split_documents(fields, share, tokenizer)
+    else:
+        arrays = remembered(fields[0], ["split", _SPLIT_FORMAT, share], lambda: _split(fields, share, tokenizer))
+        shared = float(arrays["shared"])
+        sides = [
+            [(arrays[f"{side} {n} index"], arrays[f"{side} {n} runs"]) for n in range(len(fields))]
+            for side in ("training", "validation")
+        ]
+    train, validation = (
+        [_view(stored, source.name, *selection) for stored, selection in zip(fields, side, strict=True)]
+        for side in sides
+    )
+    total_bytes = sum(int(stored.records["bytes"].sum()) for stored in fields)
+    for side, words in ((train, "of"), (validation, "held out of")):
+        side_share = sum(corpus.byte_count for corpus in side) / total_bytes
+        for corpus in side:
+            corpus.name = f"{side_share:.1%} {words} {source.name}"
+    for corpus in validation:
+        corpus.shared_with_training = shared
+    return train, validation
 
 
-def _hold_out(
-    hashes: UInt[np.ndarray, "documents"], lengths: Int[np.ndarray, "documents"], share: float
-) -> Bool[np.ndarray, "documents"]:
-    """Which documents to validate on. Copies count as one group, and the order of the hashes is the shuffle."""
-    _, group_of = np.unique(hashes, return_inverse=True)
-    sizes = np.bincount(group_of, weights=lengths)
-    target = share * sizes.sum()
-    misses = np.where(sizes <= sizes.sum() / 2, np.abs(sizes - target), np.inf)
-    chosen = np.argmin(misses, keepdims=True)
-    small = np.flatnonzero(sizes <= target / 2)
-    if small.size:
-        running_misses = np.abs(np.cumsum(sizes[small]) - target)
-        # Many small documents are a better sample than one large one, unless they fall well short.
-        if running_misses.min() <= max(misses.min(), target / 4):
-            chosen = small[: np.argmin(running_misses) + 1]
-    return np.isin(group_of, chosen)
+def _split(fields: list[Stored], share: float, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+    """The index and the runs of each side and field, as the cache keeps them."""
+    split = holdout.hold_out(fields, share, tokenizer)
+    arrays = {"shared": np.array(split.shared)}
+    documents = fields[0].documents()
+    for side, pieces in (("training", split.training), ("validation", split.validation)):
+        numbers = ranges.locate(documents, pieces[:, 0])
+        for n, stored in enumerate(fields):
+            whole = stored.documents()[numbers]
+            index, runs = _as_documents(stored, numbers, whole, whole if n else pieces, tokenizer)
+            arrays |= {f"{side} {n} index": index, f"{side} {n} runs": runs}
+    return arrays
 
 
-def _select(whole: Corpus, keep: Bool[np.ndarray, "documents"]) -> Corpus:
-    edges = np.flatnonzero(np.diff(keep, prepend=False, append=False))
-    return Corpus(whole._tokens, whole._index[keep], whole.offsets[edges].reshape(-1, 2))
-
-
-def _split_tail(whole: Corpus, share: float, tokenizer: Tokenizer) -> tuple[Corpus, Corpus]:
-    """The head and the tail of the first document."""
-    end, byte_count, digest = whole._index[0].tolist()
-    tokens = whole._tokens[:end]
-
-    def between_characters(position: int) -> int:
-        nearby = range(position, max(position - 4, 1), -1)
-        return next((at for at in nearby if not tokenizer.decode(tokens[at : at + 4]).startswith("\ufffd")), position)
-
-    nominal = end - max(1, round(share * (end - 1)))
-    cuts = [*map(between_characters, range(nominal, end, _DECODE_TOKENS)), end]
-    tail_bytes = sum(len(tokenizer.decode(tokens[start:stop]).encode()) for start, stop in pairwise(cuts))
-    cut = cuts[0]
-    head = np.array([(cut, max(byte_count - tail_bytes, 1), digest)], RECORD)
-    tail = np.array([(1 + end - cut, tail_bytes, ~digest % 2**64)], RECORD)
-    return Corpus(tokens, head, np.array([[0, cut]])), Corpus(tokens, tail, np.array([[0, 1], [cut, end]]))
+def _as_documents(
+    stored: Stored, numbers: Int[np.ndarray, "pieces"], whole: Ranges, pieces: Ranges, tokenizer: Tokenizer
+) -> tuple[Shaped[np.ndarray, "pieces"], Ranges]:
+    """The index and the runs of a stream in which each piece, of the documents of these `numbers`, is a document."""
+    index = stored.records[numbers]
+    lacks_start = pieces[:, 0] > whole[:, 0]
+    for place in np.flatnonzero((pieces != whole).any(axis=1)):
+        start, end = pieces[place].tolist()
+        digest = xxhash.xxh3_64(stored.tokens[: int(lacks_start[place])].tobytes())
+        byte_count = 0
+        for first in range(start, end, _READ_TOKENS):
+            tokens = stored.read(first, min(first + _READ_TOKENS, end))
+            digest.update(tokens.data)
+            byte_count += tokenizer.byte_lengths.take(tokens).sum()
+        index[place] = (end - start + lacks_start[place], byte_count, digest.intdigest())
+    start_token = np.array([0, 1])  # the stream opens with one
+    return index, ranges.joined(np.insert(pieces, np.flatnonzero(lacks_start), start_token, axis=0))

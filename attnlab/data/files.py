@@ -33,7 +33,21 @@ TABLE_FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-PROSE_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".tex", ".html", ".xml", ".log", ".raw", ".tokens", ".fasta", ".fa")
+PROSE_SUFFIXES = (
+    "",
+    ".txt",
+    ".text",
+    ".md",
+    ".rst",
+    ".tex",
+    ".html",
+    ".xml",
+    ".log",
+    ".raw",
+    ".tokens",
+    ".fasta",
+    ".fa",
+)
 CODE_SUFFIXES = (".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", ".java", ".js", ".ts", ".sh", ".sql")
 DATA_SUFFIXES = (*TABLE_FORMATS, *PROSE_SUFFIXES, *CODE_SUFFIXES)
 

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from attnlab.data.columns import Fields, Row
-from attnlab.data.locations import cause_of, silenced
+from attnlab.data.locations import at_revision, cause_of, silenced, split_revision
 from attnlab.errors import InputError
 
 _BATCH_ROWS = 64  # few, since a row may be a book
@@ -27,7 +27,7 @@ class HubSplit(NamedTuple):
 
         from attnlab.data.tables import select
 
-        repository, _, commit = pinned(self.name).partition("@")
+        repository, commit = split_revision(pinned(self.name))
         with _asking(self.name, f"split '{self.split}' of a data set"), _without_progress_bars():
             streams = datasets.load_dataset(repository, self.subset, revision=commit, streaming=True)
             split = "+".join(streams) if self.split == "all" else self.split
@@ -45,10 +45,10 @@ def pinned(name: str) -> str:
     """owner/name@commit. Without a network, it is the commit that was last seen. A process asks only once."""
     import huggingface_hub
 
-    repository, _, revision = name.partition("@")
+    repository, revision = split_revision(name)
     with _asking(name, "data set"):
-        commit = huggingface_hub.resolve_revision(repository, repo_type="dataset", revision=revision or None).resolved
-    return f"{repository}@{commit}"
+        commit = huggingface_hub.resolve_revision(repository, repo_type="dataset", revision=revision).resolved
+    return at_revision(name, commit)
 
 
 def _row_count(stream: Any, split: str) -> int:

@@ -70,7 +70,7 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
 
 
 class _Values:
-    """The items of a file's JSON array, or the values that follow one another in it. `json.load` would hold them all."""
+    """The items of a file's JSON array, or the values that follow one another in it. `json.load` would hold all."""
 
     def __init__(self, path: Path, encoding: str) -> None:
         self._path = path
@@ -91,7 +91,9 @@ class _Values:
             if not self._skip("]"):
                 raise self._invalid("Expecting ',' or ']'", self._position)
         if self._peek():
-            raise self._invalid("More follows the array. Give one array, or one whole JSON object a line", self._position)
+            raise self._invalid(
+                "More follows the array. Give one array, or one whole JSON object a line", self._position
+            )
 
     def _peek(self) -> str:
         """Moves to the next character that is not white space, and gives it, or "" at the end of the file."""

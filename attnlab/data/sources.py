@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -13,6 +13,7 @@ from typing import Literal, cast
 
 from attnlab.checking import check_types, kept_by_run
 from attnlab.data import csv_rows, files, folders, hub, json_rows
+from attnlab.data.files import Format
 from attnlab.data.hub import HubSplit
 from attnlab.data.locations import is_hub_name
 from attnlab.data.named_splits import NamedSplits, common_path, group_by_split
@@ -42,7 +43,7 @@ class Data:
     delimiter: str | None = None  # None is the comma, semicolon, tab or bar that the header uses
     validation_share: float = 0.02
     splitting: Literal["auto", "passages", "documents"] = kept_by_run("passages")
-    format: files.Format | None = None  # None is what each file's name says
+    format: Format | None = None  # None is what each file's name says
     quoted: bool | None = None  # whether quotes enclose cells. None: they do, unless a TSV file shows otherwise
 
     def __post_init__(self) -> None:
@@ -88,9 +89,12 @@ class Data:
     def validation(self) -> "Data | None":
         """The validation text, where it is not held out of the training text."""
         if self.validation_source is None:
-            return Source(self, paired=False).validation()
-        # Data.split says what to train on, so it does not choose among the splits of another source.
-        split = self.validation_split or (self.split if self.as_format_1 else None)
+            with suppress(InputError):  # a source that cannot be listed names no splits, and reading it reports why
+                return Source(self, paired=False).validation()
+            return None
+        # Data.split says what to train on, so it does not choose among the splits of a validation folder.
+        on_hub = any(map(is_hub_name, _each(self.validation_source)))
+        split = self.validation_split or (self.split if on_hub else None)
         return self._only(self.validation_source, split)
 
     def _only(self, source: str | tuple[str, ...], split: str | None) -> "Data":
@@ -100,11 +104,11 @@ class Data:
 class Source:
     """The rows of `data.source`: each is one document, or a source and a target if `paired`.
 
-    Of a folder whose files are named as splits, it reads `data.split`. If that is None, it reads the training split, or,
-    with `held_out`, the validation split or else the test split. Files `without` are left out, unless there are no others.
+    Of a folder whose files are named as splits, it reads `data.split`. If that is None, it reads the training split or,
+    with `held_out`, the validation split or else the test split.
     """
 
-    def __init__(self, data: Data, paired: bool, held_out: bool = False, without: Collection[Path] = ()) -> None:
+    def __init__(self, data: Data, paired: bool, held_out: bool = False) -> None:
         self.data = data
         self.paired = paired
         self.fields = {
@@ -119,12 +123,18 @@ class Source:
             self._add_hub(name) if is_hub_name(name) else self._add_local(name, held_out) for name in _each(data.source)
         ]
         self.name = " and ".join(names) or "Python's standard library"
-        left_out = {path.resolve() for path in without}
-        if left_out and data.source:
-            kept = [part for part in self.parts if isinstance(part, HubSplit) or part.resolve() not in left_out]
-            self.name += " without the validation files" * (0 < len(kept) < len(self.parts))
-            self.parts = kept or self.parts
-        self.files = [part for part in self.parts if isinstance(part, Path)]
+
+    @property
+    def files(self) -> list[Path]:
+        return [part for part in self.parts if isinstance(part, Path)]
+
+    def leave_out(self, validation_files: list[Path]) -> None:
+        """Drops these files, which may lie in a folder of ours, unless there are no others."""
+        left_out = set(map(os.path.abspath, validation_files))
+        kept = [part for part in self.parts if isinstance(part, HubSplit) or os.path.abspath(part) not in left_out]
+        if 0 < len(kept) < len(self.parts):
+            self.parts = kept
+            self.name += " without the validation files"
 
     def validation(self) -> Data | None:
         """The validation splits of these sources, if any has one."""
@@ -133,7 +143,7 @@ class Source:
         source = tuple(self._with_validation) if len(self._with_validation) > 1 else self._with_validation[0]
         return self.data._only(source, self.data.validation_split or "validation")
 
-    def format_of(self, path: Path) -> files.Format:
+    def format_of(self, path: Path) -> Format:
         return (self.data.source and self.data.format) or files.format_of(path)
 
     def options(self) -> list[object]:

@@ -11,17 +11,22 @@ import numpy as np
 import xxhash
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from attnlab.data.files import CHUNK, format_of, is_gzip
+from attnlab.data.files import CHUNK, compression_of
 from attnlab.data.sources import Document, Source
 from attnlab.data.tokenizers import SECTION, Tokenizer
 from attnlab.progress import console
 
 RECORD = np.dtype([("length", "<i8"), ("bytes", "<i8"), ("hash", "<u8")])  # length and hash include the start token
 _BATCH_DOCUMENTS = 10_000
+_EXCERPT_CHARACTERS = 1024
+_MOST_EXCERPTS = 256
 
 
-def write_tokens(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.dtype) -> None:
-    """Writes `N.tokens` and `N.index` for each field of the source, with a progress bar."""
+def write_tokens(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.dtype) -> list[float]:
+    """Writes `N.tokens` and `N.index` for each field of the source, with a progress bar.
+
+    Gives, for each field, the share of a sample of its bytes that the tokenizer loses.
+    """
     label = TextColumn("Tokenising {task.description}", markup=False)
     amount = TextColumn("{task.fields[megabytes]:,.0f} MB of text")
     progress = Progress(
@@ -34,7 +39,10 @@ def write_tokens(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.d
         disable=not console.is_terminal,
     )
     # How much text a compressed file or a Hub data set holds is not known beforehand.
-    sized = source.files and not any(is_gzip(path) or format_of(path) == ".parquet" for path in source.files)
+    sized = all(
+        isinstance(part, Path) and not compression_of(part) and source.format_of(part) != "parquet"
+        for part in source.parts
+    )
     task = progress.add_task(
         source.name, total=sum(path.stat().st_size for path in source.files) if sized else None, megabytes=0
     )
@@ -52,6 +60,32 @@ def write_tokens(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.d
                 writer.add(document)
         for writer in writers:
             writer.finish()
+    return [writer.sample.lost_share(tokenizer) for writer in writers]
+
+
+class _Sample:
+    """Excerpts that are spread evenly over a text of unknown length."""
+
+    def __init__(self) -> None:
+        self._excerpts: list[str] = []
+        self._stride = 1  # every excerpt of the text is numbered, and the multiples of this are kept
+        self._count = 0
+
+    def add(self, texts: list[str]) -> None:
+        counts = -(-np.fromiter(map(len, texts), np.int64) // _EXCERPT_CHARACTERS)
+        firsts = np.cumulative_sum(counts, include_initial=True) + self._count
+        while (number := len(self._excerpts) * self._stride) < firsts[-1]:
+            index = np.searchsorted(firsts, number, side="right") - 1
+            start = (number - firsts[index]) * _EXCERPT_CHARACTERS
+            self._excerpts.append(texts[index][start : start + _EXCERPT_CHARACTERS])
+            if len(self._excerpts) == _MOST_EXCERPTS:
+                self._excerpts = self._excerpts[::2]
+                self._stride *= 2
+        self._count = firsts[-1]
+
+    def lost_share(self, tokenizer: Tokenizer) -> float:
+        shares = [tokenizer.lost_share(text) for text in self._excerpts]
+        return float(np.average(shares, weights=[len(text.encode()) for text in self._excerpts]))
 
 
 class _Writer:
@@ -64,6 +98,7 @@ class _Writer:
         self._tokenizer, self._dtype, self._advance = tokenizer, dtype, advance
         self._waiting: list[str] = []
         self._waiting_characters = 0
+        self.sample = _Sample()
 
     def add(self, document: Document) -> None:
         if isinstance(document, str) and len(document) <= SECTION:
@@ -84,6 +119,7 @@ class _Writer:
     def _write_waiting(self) -> None:
         if not self._waiting:
             return
+        self.sample.add(self._waiting)
         ids, lengths = self._tokenizer.encode_batch(self._waiting)
         stream = np.insert(ids.astype(self._dtype), np.cumsum(lengths) - lengths, self._tokenizer.start_id).data
         records = np.empty(len(lengths), RECORD)
@@ -102,6 +138,7 @@ class _Writer:
         def counted() -> Iterator[str]:
             nonlocal byte_count
             for chunk in chunks:
+                self.sample.add([chunk])
                 size = len(chunk.encode())
                 byte_count += size
                 self._advance(size)
