@@ -1,9 +1,9 @@
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
-from test_data_sources import json_lines, write
+from test_data_sources import hub, json_lines, named_files, write, zstd  # noqa: F401
 from test_data_tokenizers import load, prose, train
 
-from attnlab.data import cache, writer
+from attnlab.data import cache, holdout, writer
 from attnlab.data.corpus import load_corpus, load_pair_splits, load_pairs, load_splits, read_pairs
+from attnlab.data.hub import pinned
 from attnlab.data.sources import Data
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.errors import InputError
@@ -39,6 +38,23 @@ def saved(path, texts):
 
 def texts_of(corpus, tokenizer=BYTES):
     return [tokenizer.decode(corpus.document(index)) for index in range(len(corpus.offsets) - 1)]
+
+
+def novel(size, seed):
+    """Text in which no long passage occurs twice, nor in that of another seed."""
+    return np.random.default_rng(seed).choice(np.frombuffer(b"abcdefghijklmnop  ", "S1"), size).tobytes().decode()
+
+
+def share_of(splits):
+    kept, held = (corpus.byte_count for corpus in splits)
+    return held / (kept + held)
+
+
+def share_a_passage(splits, length):
+    """By brute force: whether a passage of `length` characters is on both sides. One of half that may be found too."""
+    training, validation = map(texts_of, splits)
+    whole, half = "\0".join(training), length // 2
+    return any(text[at : at + half] in whole for text in validation for at in range(0, len(text) - half + 1, half))
 
 
 def run(data, before="", after=""):
@@ -93,46 +109,174 @@ def test_the_fingerprint_follows_content_and_boundaries(tmp_path, monkeypatch):
     assert load_corpus(Data(str(tmp_path / "folder")), BYTES).fingerprint == first
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck))
-@given(
-    st.lists(st.text("abé", min_size=1, max_size=3) | st.text(min_size=1), min_size=2).filter(
-        lambda x: len(set(x)) > 1
-    ),
-    st.floats(0.01, 0.5),
+@pytest.mark.parametrize("seed", range(12))
+def test_a_split_loses_no_text_and_keeps_copies_together(seed, tmp_path):
+    rng = random.Random(seed)
+    texts = ["".join(rng.choices("abé鬱🙂", k=rng.choice([1, 2, 3, 30]))) for _ in range(rng.randint(2, 60))]
+    data = replace(saved(tmp_path / "a.jsonl", texts), validation_share=rng.uniform(0.01, 0.5))
+    splits = load_splits(data, BYTES)
+    kept, held = map(texts_of, splits)
+    for corpus, side in zip(splits, (kept, held), strict=True):
+        assert corpus.take(np.arange(corpus.offsets[-1])).tolist() == [n for t in side for n in [256, *t.encode()]]
+        assert corpus.byte_count == len("".join(side).encode()) > 0
+    sides = {}
+    for text in texts:  # each is the next document of one side, or is cut into the next of both
+        if kept and held and kept[0] + held[0] == text:
+            ours = (kept.pop(0), held.pop(0))
+        else:
+            ours = (kept.pop(0), "") if kept[:1] == [text] else ("", held.pop(0))
+        assert "".join(ours) == text
+        assert sides.setdefault(text, ours) == ours
+    assert kept == held == []
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [775, *range(50_000, 90_000, 5_000)],
+        [47_000, 53_000],
+        [20] * 300 + [200_000],
+        [1 + n % 150 for n in range(2000)],
+    ],
+    ids=["novels and a note", "two books", "a novel among notes", "short documents"],
 )
-def test_a_split_is_a_partition_that_keeps_copies_together(tmp_path, texts, share):
-    data = saved(Path(tempfile.mkdtemp(dir=tmp_path), "a.jsonl"), texts)
-    train_corpus, validation = load_splits(replace(data, validation_share=share), BYTES)
-    held = set(texts_of(validation))
-    assert 0 < len(held) < len(set(texts))
-    for corpus, is_held in ((train_corpus, False), (validation, True)):
-        side = [text.encode() for text in texts if (text in held) == is_held]
-        stream = [token for text in side for token in [256, *text]]
-        assert corpus.take(np.arange(corpus.offsets[-1])).tolist() == stream
-        assert corpus.byte_count == sum(map(len, side))
+def test_a_split_is_near_its_share_in_long_pieces(sizes, tmp_path):
+    text, ends = novel(sum(sizes), 0), np.cumsum(sizes)
+    data = saved(tmp_path / "a.jsonl", [text[end - size : end] for size, end in zip(sizes, ends, strict=True)])
+    splits = load_splits(data, BYTES)
+    assert share_of(splits) == pytest.approx(0.02, rel=0.1)
+    assert np.diff(splits[1].offsets).max() > 0.85 * min(0.02 * sum(sizes), max(sizes))
+    assert splits[1].name == f"{share_of(splits):.1%} held out of {data.source}"
 
 
-def test_a_split_is_near_its_share(tmp_path):
-    data = saved(tmp_path / "a.jsonl", [f"{index} " * (1 + index % 50) for index in range(2000)])
-    kept, held = (corpus.offsets[-1] for corpus in load_splits(data, BYTES))
-    assert held / (kept + held) == pytest.approx(0.02, rel=0.05)
+def test_tokenizers_hold_out_the_same_text(tmp_path):
+    data = saved(tmp_path / "a.jsonl", [prose(9, seed).replace("</s>", "") for seed in range(400)])
+    tokenizer = load(train("byte_level"), tmp_path)
+    assert texts_of(load_splits(data, tokenizer)[1], tokenizer) == texts_of(load_splits(data, BYTES)[1])
 
 
-def test_of_few_large_documents_the_one_nearest_the_share_is_held_out(tmp_path):
-    texts = ["a" * 9000, "b", "c" * 300, "d" * 2000]
-    assert texts_of(load_splits(saved(tmp_path / "a.jsonl", texts), BYTES)[1]) == ["c" * 300]
-
-
-@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("splitting", ["passages", "documents"])
 @pytest.mark.parametrize("kind", ["bytes", "byte_level"])
-def test_one_document_is_split_into_head_and_tail(kind, copies, tmp_path):
+def test_one_document_is_split_into_head_and_tail(kind, splitting, tmp_path):
     tokenizer = BYTES if kind == "bytes" else load(train(kind), tmp_path)
     text = "".join(map(chr, range(0x4E00, 0x4E00 + 333)))
-    splits = load_splits(saved(tmp_path / "a.jsonl", [text] * copies), tokenizer)
+    splits = load_splits(replace(saved(tmp_path / "a.jsonl", [text]), splitting=splitting), tokenizer)
     [head], [tail] = (texts_of(corpus, tokenizer) for corpus in splits)
     assert (head + tail, len(tail)) == (text, 7)
     assert [corpus.byte_count for corpus in splits] == [len(head.encode()), len(tail.encode())]
     assert [corpus.take(np.array(0)) for corpus in splits] == [tokenizer.start_id] * 2
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        lambda: [novel(30_000, 0), novel(30_000, 0) + "\n"],
+        lambda: [novel(600_000, 0), "A preface. " + novel(600_000, 0)],
+        lambda: [novel(20_000, 0) * 3],
+        lambda: [novel(2000, n // 8) + str(n) for n in range(160)],
+        lambda: [novel(600, 999) + novel(900, n) for n in range(200)],
+    ],
+    ids=["a copy", "a large copy", "it repeats itself", "eight copies of each", "a licence in each"],
+)
+def test_no_long_passage_is_on_both_sides_of_an_automatic_split(texts, tmp_path):
+    texts = texts()
+    splits = load_splits(saved(tmp_path / "a.jsonl", texts), BYTES)
+    assert not share_a_passage(splits, 400)
+    assert splits[1].shared_with_training == 0
+    total = len("".join(texts))
+    assert splits[1].byte_count / total == pytest.approx(0.02, rel=0.25)
+    assert splits[0].byte_count / total > 0.7
+    assert all(any(piece in text for text in texts) for piece in texts_of(splits[1]))
+
+
+def test_boilerplate_stays_in_the_training_text(tmp_path):
+    texts = [novel(600, 999) + novel(900, n) for n in range(200)]
+    training = texts_of(load_splits(saved(tmp_path / "a.jsonl", texts), BYTES)[0])
+    assert all(text.startswith(texts[0][:600]) for text in training)
+
+
+def test_a_text_that_is_all_repetition_is_split_and_reported(tmp_path, caplog):
+    splits = load_splits(saved(tmp_path / "a.jsonl", ["line of text\n" * 5000]), BYTES)
+    assert share_of(splits) == pytest.approx(0.02, rel=0.01)
+    assert splits[1].shared_with_training == 1
+    assert "100.0% of the validation text" in caplog.text
+
+
+@pytest.mark.parametrize("size", [50_000, 1_000_000])
+@pytest.mark.parametrize("shared", [0, 0.25, 1])
+def test_passages_of_a_given_validation_text_are_measured(shared, size, tmp_path, caplog):
+    book, copied = novel(size, 0), round(40_000 * shared)
+    validation = write(tmp_path / "b.txt", novel(40_000 - copied, 1) + book[size - copied :])
+    splits = load_splits(Data(str(write(tmp_path / "a.txt", book)), str(validation)), BYTES)
+    assert splits[1].shared_with_training == pytest.approx(shared, rel=0.1)
+    assert ("is in the training text too" in caplog.text) == (shared > 0)
+
+
+def test_a_warm_start_reads_no_tokens(tmp_path, monkeypatch):
+    data = saved(tmp_path / "a.jsonl", [novel(9000, 0), novel(9000, 0) + "\n"])
+    both = [data, replace(data, validation_source=str(write(tmp_path / "b.txt", novel(9000, 0)[-999:])))]
+
+    def results():
+        return [(side.fingerprint, side.shared_with_training) for each in both for side in load_splits(each, BYTES)]
+
+    first = results()
+    for path in (tmp_path / "cache").rglob("*.npz"):
+        os.truncate(path, 99)
+    assert results() == first
+    monkeypatch.delattr(cache.Stored, "read")
+    monkeypatch.delattr(holdout, "hold_out")
+    assert results() == first
+
+
+def test_named_splits_are_trained_and_validated_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = Data(str(named_files(tmp_path / "wiki", [f"wiki.{split}.raw" for split in ("train", "valid", "test")])))
+    splits = load_splits(data, BYTES)
+    assert list(map(texts_of, splits)) == [["wiki.train.raw"], ["wiki.valid.raw"]]
+    assert [corpus.name for corpus in splits] == ["wiki/wiki.train.raw", "wiki/wiki.valid.raw"]
+    assert texts_of(load_corpus(data, BYTES)) == ["wiki.valid.raw"]
+
+
+def test_a_validation_file_in_the_training_folder_is_not_trained_on(tmp_path):
+    folder = named_files(tmp_path / "texts", ["a.txt", "b.txt"])
+    assert list(map(texts_of, load_splits(Data(str(folder), str(folder / "b.txt")), BYTES))) == [["a.txt"], ["b.txt"]]
+
+
+def test_format_1_runs_keep_their_streams(tmp_path):
+    """Every file of that time is read, whatever its name says, and the document nearest the share is held out whole."""
+    texts = {
+        "SHA256SUMS.txt": "0a1b2c  a.txt",
+        "part-0": '{"text": "raw"}',
+        "wiki.test.raw": "c" * 300,
+        "wiki.train.raw": "a" * 9000,
+        "wiki.valid.raw": "c" * 2000,
+    }
+    for name, content in {**texts, "new.txt.zst": zstd(b"text"), "new.arrow": bytes(999_999)}.items():
+        write(tmp_path / "wiki" / name, content)
+    kept, held = load_splits(Data(str(tmp_path / "wiki"), splitting="documents"), BYTES)
+    assert texts_of(held) == [texts.pop("wiki.test.raw")]
+    assert texts_of(kept) == list(texts.values())
+
+
+def test_a_hub_data_set_is_known_by_its_commit(hub):  # noqa: F811
+    hub.commit("owner/moving/commit1", {"train": ["old"]})
+    hub.commit("owner/moving/commit2", {"train": ["new"]})
+    stored = Data("owner/moving").anchored()
+    assert texts_of(load_corpus(Data("owner/moving"), BYTES)) == ["old"]
+    hub.branches[None] = "commit2"
+    pinned.cache_clear()  # as in a later process
+    assert texts_of(load_corpus(Data("owner/moving"), BYTES)) == ["new"]
+    assert texts_of(load_corpus(stored, BYTES)) == texts_of(load_corpus(Data("owner/moving@old"), BYTES)) == ["old"]
+
+
+def test_a_tokenizer_that_loses_text_is_reported(tmp_path, caplog):
+    definition = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}, "decoder": {"type": "Fuse"}}
+    tokenizer = load_tokenizer(str(write(tmp_path / "tokenizer.json", json.dumps(definition))))
+    data = saved(tmp_path / "a.jsonl", ["aaaa"] * 3000 + ["aaÄ"] * 1000)
+    assert load_corpus(data, BYTES).lost_share == 0
+    assert "drops or changes" not in caplog.text
+    assert load_corpus(data, tokenizer).lost_share == pytest.approx(2000 / 16000, rel=0.05)
+    assert "drops or changes 12." in caplog.text
 
 
 def test_too_little_to_split(tmp_path):
@@ -144,7 +288,7 @@ def test_a_validation_source_is_used_and_overlap_is_reported(tmp_path, caplog):
     validation = saved(tmp_path / "b.jsonl", ["b", "c"])
     data = replace(saved(tmp_path / "a.jsonl", ["a", "b"]), validation_source=validation.source)
     assert list(map(texts_of, load_splits(data, BYTES))) == [["a", "b"], ["b", "c"]]
-    assert "1 of 2 validation documents are in the training text" in caplog.text
+    assert "50.0% of the validation text" in caplog.text
 
 
 def test_pairs_stay_aligned_and_equal_sources_stay_together(tmp_path):
@@ -158,6 +302,20 @@ def test_pairs_stay_aligned_and_equal_sources_stay_together(tmp_path):
     assert not dict(kept).keys() & dict(held).keys()
     with pytest.raises(InputError, match="needs pairs"):
         load_pairs(Data(str(write(tmp_path / "a.txt", "text"))), BYTES)
+
+
+def test_pairs_of_several_sources_are_never_cut_and_share_no_long_source(tmp_path):
+    paths = [
+        write(tmp_path / name, json_lines({"source": novel(300, n) + name, "target": name} for n in range(50)))
+        for name in ("a.jsonl", "b.jsonl")
+    ]
+    data = Data(tuple(map(str, paths)), validation_share=0.1)
+    kept, held = (list(zip(*map(texts_of, pairs), strict=True)) for pairs in load_pair_splits(data, BYTES))
+    assert len(held) == 10
+    assert set(kept + held) <= set(read_pairs(data))
+    assert {source[:300] for source, _ in kept} ^ {source[:300] for source, _ in held} == {
+        novel(300, n) for n in range(50)
+    }
 
 
 def test_a_warm_start_imports_no_datasets_and_still_reports_skipped_rows(tmp_path, caplog):
@@ -217,7 +375,7 @@ def test_two_loads_at_once_tokenise_once(tmp_path, monkeypatch):
     def slowly(*args):
         builds.append(args)
         time.sleep(0.1)
-        writer.write_tokens(*args)
+        return writer.write_tokens(*args)
 
     monkeypatch.setattr(cache, "write_tokens", slowly)
     data = Data(str(write(tmp_path / "a.txt", "text")))

@@ -125,7 +125,7 @@ def _separated(fields: list[Stored], split: Split, most_copies: int, tokenizer: 
     """The split with each shared passage left on one side only, and the share of validation tokens that were shared."""
     stored = fields[0]
     index = NgramIndex(stored, split.validation, len(stored.tokens))
-    counts, in_training = index.find_in(stored, split.training, most_copies)
+    copies = index.find_in(stored, split.training, most_copies)
 
     def without(pieces: Ranges, positions: ranges.Positions) -> Ranges:
         passages = index.passages_at(positions, pieces)
@@ -135,6 +135,9 @@ def _separated(fields: list[Stored], split: Split, most_copies: int, tokenizer: 
         ]
         return ranges.subtract(pieces, ranges.merged(passages), shortest=index.n if len(fields) == 1 else np.inf)
 
-    in_validation = index.positions[counts > most_copies]
-    shared = tokens_in_passages(index, counts, split.validation) / _size(split.validation)
-    return Split(without(split.training, in_training), without(split.validation, in_validation)), shared
+    validation = without(split.validation, index.positions[copies.counts > most_copies])
+    # An n-gram that straddles the end of boilerplate has few copies, but it has left with the boilerplate.
+    still_held = index.ngram_ids[ranges.contains(validation, index.positions, index.n)]
+    training = without(split.training, copies.positions[np.isin(copies.ngram_ids, still_held)])
+    shared = tokens_in_passages(index, copies.counts, split.validation) / _size(split.validation)
+    return Split(training, validation), shared

@@ -30,14 +30,13 @@ class HubSplit(NamedTuple):
         repository, commit = split_revision(pinned(self.name))
         with _asking(self.name, f"split '{self.split}' of a data set"), _without_progress_bars():
             streams = datasets.load_dataset(repository, self.subset, revision=commit, streaming=True)
-            split = "+".join(streams) if self.split == "all" else self.split
-            counts = {
-                name: _row_count(stream, name) if name in split and _NEEDS_ROW_COUNT.search(split) else sys.maxsize
-                for name, stream in streams.items()
-            }
-            for part in datasets.ReadInstruction.from_spec(split).to_absolute(counts):
-                tables = streams[part.splitname].with_format("arrow").iter(_BATCH_ROWS)
-                yield from islice(select(self.name, tables, fields), part.from_, part.to)
+            for spec in streams if self.split == "all" else map(str.strip, self.split.split("+")):
+                counts = dict.fromkeys(streams, sys.maxsize)
+                if (name := spec.partition("[")[0]) in streams and _NEEDS_ROW_COUNT.search(spec):
+                    counts[name] = _row_count(streams[name], name)
+                [bounds] = datasets.ReadInstruction.from_spec(spec).to_absolute(counts)
+                tables = streams[bounds.splitname].with_format("arrow").iter(_BATCH_ROWS)
+                yield from islice(select(self.name, tables, fields), bounds.from_, bounds.to)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ anchors. The anchors are spaced so that a validation text of any size has at mos
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int64, UInt, UInt64
@@ -33,6 +34,14 @@ def scrambled(numbers: Int64[np.ndarray, "numbers"]) -> UInt64[np.ndarray, "numb
     return mixed ^ (mixed >> 31)
 
 
+class Copies(NamedTuple):
+    """Where the n-grams of an index are in another text."""
+
+    counts: Int64[np.ndarray, "anchors"]  # of the copies of each anchor's n-gram
+    positions: Positions  # of the copies of the n-grams that have few
+    ngram_ids: Int64[np.ndarray, "positions"]
+
+
 class NgramIndex:
     """The n-grams at the anchors of a validation text, which is these `pieces` of `stored`."""
 
@@ -43,12 +52,10 @@ class NgramIndex:
         self.gap = max(usual_gap, int(ranges.lengths(pieces).sum()) // _MOST_ANCHORS, 1)  # the mean, between anchors
         blocks = [(np.empty(0, np.int64), np.empty(0, np.uint64)), *self._ngrams(stored, pieces)]
         self.positions: Positions = np.concatenate([positions for positions, _ in blocks])
-        self._hashes, self._hash_index = np.unique(np.concatenate([each for _, each in blocks]), return_inverse=True)
+        self._hashes, self.ngram_ids = np.unique(np.concatenate([each for _, each in blocks]), return_inverse=True)
 
-    def find_in(
-        self, stored: Stored, pieces: Ranges, most_copies: int
-    ) -> tuple[Int64[np.ndarray, "anchors"], Positions]:
-        """How often each of our n-grams is in that text, and where those with at most `most_copies` are in it."""
+    def find_in(self, stored: Stored, pieces: Ranges, most_copies: int) -> Copies:
+        """Positions are kept only for n-grams with at most `most_copies`, which bounds the memory."""
         counts = np.zeros(len(self._hashes), np.int64)
         hits = [np.empty((2, 0), np.int64)]
         # Most n-grams are not ours. A table of the hashes' leading bits says so faster than a search does.
@@ -63,7 +70,8 @@ class NgramIndex:
             np.add.at(counts, found[is_ours], 1)
             hits.append(np.stack([positions, found])[:, is_ours & (counts[found] <= most_copies)])
         positions, found = np.concatenate(hits, axis=1)
-        return counts[self._hash_index], positions[counts[found] <= most_copies]
+        is_rare = counts[found] <= most_copies
+        return Copies(counts[self.ngram_ids], positions[is_rare], found[is_rare])
 
     def passages_at(self, positions: Positions, pieces: Ranges) -> Ranges:
         """The passages that hold the n-grams at these positions, each within its piece."""
@@ -99,7 +107,7 @@ def shared_share(validation: Stored, training: Stored) -> float:
     is_copy = np.isin(validation.records["hash"], training.records["hash"])
     others = validation.documents()[~is_copy]
     index = NgramIndex(validation, others, len(training.tokens))
-    counts, _ = index.find_in(training, training.documents(), most_copies=0)
+    counts = index.find_in(training, training.documents(), most_copies=0).counts
     in_copies = validation.records["length"][is_copy].sum()
     return float(in_copies + tokens_in_passages(index, counts, others)) / len(validation.tokens)
 
