@@ -1,4 +1,4 @@
-"""Time and peak memory to tokenise large inputs, and to open them again. Each start is a fresh process.
+"""Time and peak memory to tokenise and split large inputs, and to open them again. Each start is a fresh process.
 
 python -m benchmarks.tokenising [--tokenizer=openai-community/gpt2] [--scale=0.1] [--only=document]
 """
@@ -41,10 +41,14 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def documents(count: int, size: int) -> Iterator[str]:
     text = "".join(path.read_text(encoding="utf-8") for path in standard_library_files()[:300])
-    repeated = text * (size // len(text) + 2)
+    # Each round of the text has its number on every line, so that no long passage occurs twice.
+    rounds = (text.replace("\n", f" {number}\n") for number in itertools.count())
+    unread, start = "", 0
     for index in range(count):
-        first = index * 7919 % len(text)
-        yield f"{index} {repeated[first : first + size]}"
+        if len(unread) - start < size:
+            unread, start = "".join([unread[start:], *itertools.islice(rounds, size // len(text) + 1)]), 0
+        yield f"{index} {unread[start : start + size]}"
+        start += size
 
 
 def write(path: Path, texts: Iterable[str]) -> None:

@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import lzma
-import os
 import sys
 import sysconfig
 import zlib
@@ -71,17 +70,25 @@ _DECOMPRESSORS: dict[str, Callable[..., IO[str]]] = {
 
 def compression_of(path: Path) -> str:
     """The suffix of the file's compression, such as ".gz", or "" if it has none."""
-    suffix = path.suffix.lower()
-    return suffix if suffix in _DECOMPRESSORS else ""
+    return _parts_of(path.name)[2]
 
 
 def stem_and_suffix(path: Path) -> tuple[str, str]:
     """In lower case and without compression: "Rows.CSV.gz" gives "rows" and ".csv"."""
-    return os.path.splitext(path.name.lower().removesuffix(compression_of(path)))
+    return _parts_of(path.name)[:2]
 
 
 def suffix_of(path: Path) -> str:
-    return stem_and_suffix(path)[1]
+    return _parts_of(path.name)[1]
+
+
+def _parts_of(name: str) -> tuple[str, str, str]:
+    """The stem, the suffix and the compression. `os.path.splitext` is too slow for a folder of many files."""
+    stem, dot, ending = name.lower().rpartition(".")
+    compression = dot + ending if dot + ending in _DECOMPRESSORS else ""
+    if compression:
+        stem, dot, ending = stem.rpartition(".")
+    return (stem, dot + ending, compression) if stem else (dot + ending, "", compression)
 
 
 def format_of(path: Path) -> Format:

@@ -5,7 +5,7 @@ import json
 import mimetypes
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -69,7 +69,9 @@ def list_files(name: str, any_suffix: bool = False, as_format_1: bool = False) -
         return not _is_note(path) and (suffix_of(path) in DATA_SUFFIXES or (any_suffix and not _is_media(path)))
 
     with reading(root):
-        listing = _sorted_out(root, entries, is_data)
+        listing = Listing(root, [], [])
+        for path in entries:
+            (listing.files if is_data(path) and path.is_file() else listing.strays).append(path)
         if not listing.files:
             raise InputError(
                 f"{name} holds no data files{f' (only {named(listing.strays, root)})' if listing.strays else ''}. "
@@ -89,13 +91,6 @@ def total_size(files: list[Path]) -> int:
     return sum(path.stat().st_size for path in files)
 
 
-def _sorted_out(root: Path, entries: Iterator[Path], is_data: Callable[[Path], bool]) -> Listing:
-    listing = Listing(root, [], [])
-    for path in entries:
-        (listing.files if is_data(path) and path.is_file() else listing.strays).append(path)
-    return listing
-
-
 def _require_mostly_readable(name: str, listing: Listing) -> None:
     unread = [path for path in listing.strays if path.is_file() and not _is_note(path) and not _is_media(path)]
     if unread and total_size(unread) > _MOST_UNREAD * total_size(listing.files):
@@ -107,7 +102,8 @@ def _require_mostly_readable(name: str, listing: Listing) -> None:
 
 
 def _is_hidden(path: Path) -> bool:
-    return path.name.startswith((".", "~$")) or path.name.endswith("~") or path.name in ("__MACOSX", "__pycache__")
+    name = path.name
+    return name.startswith((".", "~$")) or name.endswith("~") or name in ("__MACOSX", "__pycache__")
 
 
 def _is_note(path: Path) -> bool:
@@ -146,9 +142,9 @@ def _entries(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         yield folder
         return
     above |= {folder.resolve()}
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        if path.is_dir() and not _is_hidden(path) and path.resolve() not in above:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = folder / entry.name
+        if (path if entry.is_symlink() else entry).is_dir() and not _is_hidden(path) and path.resolve() not in above:
             yield from _entries(path, above)
         else:
             yield path

@@ -14,7 +14,7 @@ from attnlab.data.tokenizers import Tokenizer
 _TOLERANCE = 0.1  # by which the held-out text may miss its size, rather than cut a document
 # A passage with this many copies in the training text loses those. One with more, such as a licence, is boilerplate,
 # and leaves the validation text instead. The second limit is tried if the first leaves too little to validate on.
-_MOST_COPIES = (4, 64)
+_MOST_COPIES = (4, 16)
 _ENOUGH_KEPT = 0.8  # of the validation text. With less, more is held out
 _LEAST_KEPT = 0.1  # of either side. With less, the text is all repetition, and its sides cannot be told apart
 _READ_TOKENS = 1 << 18

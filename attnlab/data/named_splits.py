@@ -15,6 +15,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_ANY_SPLIT_WORD = re.compile("|".join(_SPLIT_OF_WORD))
 _NUMBERING = {"of", "part", "shard", "chunk"}
 _HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
 
@@ -70,7 +71,8 @@ def group_by_split(listing: Listing) -> dict[str, list[Path]]:
     """Where no file is named for training, those that have no split's name are the training split."""
     if listing.root.is_file():
         return {}
-    labels = {path: label for path in listing.files if (label := _label(path, listing.root))}
+    candidates = (path for path in listing.files if _ANY_SPLIT_WORD.search(str(path).lower()))  # a quick first test
+    labels = {path: label for path in candidates if (label := _label(path, listing.root))}
     if len(labels) < len(listing.files):
         # "the_train.txt" is a novel, unless there is also "the_test.txt".
         splits_of = defaultdict(set)
@@ -82,12 +84,12 @@ def group_by_split(listing: Listing) -> dict[str, list[Path]]:
             if not label.other_words or len(splits_of[label.other_words]) > 1
         }
     splits = {label.split for label in labels.values()}
-    if len(splits) == 1 and all(label.other_words for label in labels.values()):
+    if len(splits) <= 1 and all(label.other_words for label in labels.values()):
         return {}
     if "train" not in splits and any(suffix_of(path) in CODE_SUFFIXES for path in listing.files):
         return {}  # the test/ and dev/ folders of a program
     groups = defaultdict(list)
-    for path in listing.files if splits else ():
+    for path in listing.files:
         if path in labels:
             groups[labels[path].split].append(path)
         elif "train" not in splits:

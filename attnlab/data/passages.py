@@ -2,7 +2,7 @@
 
 A passage is found by the hashes of its n-grams, of about 200 bytes each. Only the n-grams that begin at an anchor are
 hashed. Whether a position is an anchor depends on the tokens there alone, so all copies of a passage have the same
-anchors. The anchors are spaced so that a validation text of any size has at most about two million.
+anchors. The anchors are spaced so that a validation text of any size has at most about a million.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from attnlab.data.ranges import Positions, Ranges
 
 PASSAGE_BYTES = 200  # about 35 words
 _ANCHOR_TOKENS = 16  # decide whether a position is an anchor
-_MOST_ANCHORS = 1 << 21  # in the validation text
+_MOST_ANCHORS = 1 << 20  # in the validation text
 _ENOUGH_ANCHORS = 1 << 18  # a training text of fewer tokens has an anchor at every position
 _BLOCK_TOKENS = 1 << 17
 _MARGIN = 3  # mean gaps between anchors, by which a passage may reach past its first and last n-gram
