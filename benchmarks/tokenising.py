@@ -1,4 +1,4 @@
-"""Time and peak memory to tokenise and split large inputs, and to open them again. Each start is a fresh process.
+"""Processor time and peak memory to tokenise and split large inputs, and to open them again, in a fresh process.
 
 python -m benchmarks.tokenising [--tokenizer=openai-community/gpt2] [--scale=0.1] [--only=document]
 """
@@ -65,10 +65,13 @@ def write(path: Path, texts: Iterable[str]) -> None:
 
 
 def load(path: Path, tokenizer: str) -> tuple[float, int]:
-    """Seconds, and megabytes at the peak."""
-    start, environment = time.perf_counter(), os.environ | {"ATTNLAB_CACHE": str(path.parent / "cache")}
+    """Processor seconds, which other work on the machine disturbs little, and megabytes at the peak."""
+    before = os.times()
+    environment = os.environ | {"ATTNLAB_CACHE": str(path.parent / "cache")}
     peak = subprocess.check_output([sys.executable, "-c", _LOAD, str(path), tokenizer], env=environment)
-    return time.perf_counter() - start, int(peak) // 1000
+    after = os.times()
+    seconds = after.children_user + after.children_system - before.children_user - before.children_system
+    return seconds, int(peak) // 1000
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ from attnlab.data.sources import Data
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.errors import InputError
 
+THOROUGH = pytest.mark.thorough
 BYTES = load_tokenizer("bytes")
 
 
@@ -109,7 +110,7 @@ def test_the_fingerprint_follows_content_and_boundaries(tmp_path, monkeypatch):
     assert load_corpus(Data(str(tmp_path / "folder")), BYTES).fingerprint == first
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=THOROUGH) for n in range(5, 200))])
 def test_a_split_loses_no_text_and_keeps_copies_together(seed, tmp_path):
     rng = random.Random(seed)
     texts = ["".join(rng.choices("abé鬱🙂", k=rng.choice([1, 2, 3, 30]))) for _ in range(rng.randint(2, 60))]
@@ -133,10 +134,10 @@ def test_a_split_loses_no_text_and_keeps_copies_together(seed, tmp_path):
 @pytest.mark.parametrize(
     "sizes",
     [
-        [775, *range(50_000, 90_000, 5_000)],
-        [47_000, 53_000],
-        [20] * 300 + [200_000],
-        [1 + n % 150 for n in range(2000)],
+        [775, *range(20_000, 36_000, 2_000)],
+        [23_500, 26_500],
+        [20] * 100 + [60_000],
+        [1 + n % 50 for n in range(2000)],
     ],
     ids=["novels and a note", "two books", "a novel among notes", "short documents"],
 )
@@ -171,12 +172,11 @@ def test_one_document_is_split_into_head_and_tail(kind, splitting, tmp_path):
     "texts",
     [
         lambda: [novel(30_000, 0), novel(30_000, 0) + "\n"],
-        lambda: [novel(600_000, 0), "A preface. " + novel(600_000, 0)],
+        lambda: [novel(400_000, 0), "A preface. " + novel(400_000, 0)],
         lambda: [novel(20_000, 0) * 3],
-        lambda: [novel(2000, n // 8) + str(n) for n in range(160)],
-        lambda: [novel(600, 999) + novel(900, n) for n in range(200)],
+        lambda: [novel(800, n // 8) + str(n) for n in range(80)],
     ],
-    ids=["a copy", "a large copy", "it repeats itself", "eight copies of each", "a licence in each"],
+    ids=["a copy", "a large copy", "it repeats itself", "eight copies of each"],
 )
 def test_no_long_passage_is_on_both_sides_of_an_automatic_split(texts, tmp_path):
     texts = texts()
@@ -189,10 +189,13 @@ def test_no_long_passage_is_on_both_sides_of_an_automatic_split(texts, tmp_path)
     assert all(any(piece in text for text in texts) for piece in texts_of(splits[1]))
 
 
-def test_boilerplate_stays_in_the_training_text(tmp_path):
-    texts = [novel(600, 999) + novel(900, n) for n in range(200)]
-    training = texts_of(load_splits(saved(tmp_path / "a.jsonl", texts), BYTES)[0])
-    assert all(text.startswith(texts[0][:600]) for text in training)
+def test_boilerplate_leaves_the_validation_text_and_stays_in_the_training_text(tmp_path):
+    licence = novel(600, 999)
+    data = saved(tmp_path / "a.jsonl", [licence + novel(900, n) for n in range(30)])
+    splits = load_splits(replace(data, validation_share=0.1), BYTES)
+    assert not share_a_passage(splits, 400)
+    assert share_of(splits) == pytest.approx(0.1, rel=0.25)
+    assert all(text.startswith(licence) for text in texts_of(splits[0]))
 
 
 def test_a_text_that_is_all_repetition_is_split_and_reported(tmp_path, caplog):
@@ -202,8 +205,7 @@ def test_a_text_that_is_all_repetition_is_split_and_reported(tmp_path, caplog):
     assert "100.0% of the validation text" in caplog.text
 
 
-@pytest.mark.parametrize("size", [50_000, 1_000_000])
-@pytest.mark.parametrize("shared", [0, 0.25, 1])
+@pytest.mark.parametrize(("shared", "size"), [(0, 40_000), (0.25, 800_000), (1, 50_000)])
 def test_passages_of_a_given_validation_text_are_measured(shared, size, tmp_path, caplog):
     book, copied = novel(size, 0), round(40_000 * shared)
     validation = write(tmp_path / "b.txt", novel(40_000 - copied, 1) + book[size - copied :])

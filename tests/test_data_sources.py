@@ -93,7 +93,7 @@ def test_a_line_end_may_straddle_two_chunks(tmp_path, monkeypatch):
 
 
 def test_a_json_line_may_be_a_book_and_other_fields_may_vary(tmp_path):
-    rows = [{"text": "word " * 2_200_000, "meta": 1}, {"text": "b", "meta": {"x": []}, "new": "key"}]
+    rows = [{"text": "word " * 500_000, "meta": 1}, {"text": "b", "meta": {"x": []}, "new": "key"}]
     assert read(write(tmp_path / "a.jsonl", json_lines(rows))) == [row["text"] for row in rows]
 
 

@@ -182,7 +182,9 @@ def _automatic_sides(source: Source, tokenizer: Tokenizer) -> _Sides:
             corpus.name = f"{side_share:.1%} {words} {source.name}"
     for corpus in validation:
         corpus.shared_with_training = shared
-    dropped = 1 - sum(int(corpus.offsets[-1]) for corpus in train + validation) / sum(len(each.tokens) for each in fields)
+    dropped = 1 - sum(int(corpus.offsets[-1]) for corpus in train + validation) / sum(
+        len(each.tokens) for each in fields
+    )
     if dropped >= _NOTABLE_SHARE:
         logger.info("%s of %s is left out, so that no long passage is on both sides.", f"{dropped:.1%}", source.name)
     return train, validation
