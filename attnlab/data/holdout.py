@@ -18,6 +18,7 @@ _MOST_COPIES = (4, 16)
 _ENOUGH_KEPT = 0.8  # of the validation text. With less, more is held out
 _LEAST_KEPT = 0.1  # of either side. With less, the text is all repetition, and its sides cannot be told apart
 _READ_TOKENS = 1 << 18
+_CHARACTER_BYTES = 4  # the most that UTF-8 takes
 
 
 class Split(NamedTuple):
@@ -51,8 +52,9 @@ def hold_out(fields: list[Stored], share: float, tokenizer: Tokenizer) -> Split:
 
 def between_characters(tokens: UInt[np.ndarray, "stream"], position: int, first: int, tokenizer: Tokenizer) -> int:
     """`position`, or the nearest one before it and after `first` at which a character begins."""
-    nearby = range(position, max(position - 4, first), -1)
-    return next((at for at in nearby if not tokenizer.decode(tokens[at : at + 4]).startswith("\ufffd")), position)
+    nearby = range(position, max(position - _CHARACTER_BYTES, first), -1)
+    starts = (at for at in nearby if not tokenizer.decode(tokens[at : at + _CHARACTER_BYTES]).startswith("\ufffd"))
+    return next(starts, position)
 
 
 def _size(pieces: Ranges) -> int:
@@ -63,8 +65,10 @@ def _by_size(fields: list[Stored], share: float, tokenizer: Tokenizer) -> Split:
     """Sizes are in bytes and the order is that of the documents, so that every tokenizer holds out the same text."""
     stored = fields[0]
     sizes = np.sum([field.records["bytes"] for field in fields], axis=0)
-    may_cut = (stored.records["length"] > 2) & (len(fields) == 1)
-    fractions = _held_fractions(stored.records["hash"], sizes, may_cut, share)
+    hashes = stored.records["hash"]
+    has_two_characters = (stored.records["length"] > 2) & (sizes > _CHARACTER_BYTES)
+    may_cut = (has_two_characters | (hashes == hashes[0]).all()) & (len(fields) == 1)
+    fractions = _held_fractions(hashes, sizes, may_cut, share)
     documents = stored.documents()
     cuts = np.where(fractions == 1, documents[:, 0], documents[:, 1])
     if (is_cut := (fractions > 0) & (fractions < 1)).any():  # one document, with its copies
@@ -110,10 +114,11 @@ def _held_fractions(
 
 
 def _tail_tokens(stored: Stored, start: int, end: int, byte_count: float, tokenizer: Tokenizer) -> int:
-    """How many of a document's last tokens hold about that many bytes. Both sides get at least one."""
+    """How many of a document's last tokens hold about that many bytes. Both sides get a character."""
+    earliest = between_characters(stored.tokens, min(start + 1 + _CHARACTER_BYTES, end - 1), start + 1, tokenizer)
     cut = end
-    while byte_count > 0 and cut > start + 2:
-        tokens = stored.read(max(cut - _READ_TOKENS, start + 2), cut)
+    while byte_count > 0 and cut > earliest:
+        tokens = stored.read(max(cut - _READ_TOKENS, earliest), cut)
         running_bytes = np.cumsum(tokenizer.byte_lengths[tokens[::-1]])
         count = min(int(np.searchsorted(running_bytes, byte_count)) + 1, len(tokens))
         byte_count -= running_bytes[count - 1]
