@@ -268,6 +268,7 @@ def test_a_hub_data_set_is_known_by_its_commit(hub):  # noqa: F811
     hub.branches[None] = "commit2"
     pinned.cache_clear()  # as in a later process
     assert texts_of(load_corpus(Data("owner/moving"), BYTES)) == ["new"]
+    assert Data("owner/moving").at_commits_of(stored) == stored
     assert texts_of(load_corpus(stored, BYTES)) == texts_of(load_corpus(Data("owner/moving@old"), BYTES)) == ["old"]
 
 

@@ -44,10 +44,8 @@ def hold_out(fields: list[Stored], share: float, tokenizer: Tokenizer) -> Split:
             break
     if _LEAST_KEPT <= kept < _ENOUGH_KEPT:
         split, _ = _separated(fields, _by_size(fields, min(share / kept, 0.5), tokenizer), most_copies, tokenizer)
-    is_usable = all(
-        _size(after) >= _LEAST_KEPT * _size(before) for after, before in zip(split[:2], whole, strict=False)
-    )
-    return split if is_usable else whole._replace(shared=shared)
+    kept_shares = (_size(split.training) / _size(whole.training), _size(split.validation) / _size(whole.validation))
+    return split if min(kept_shares) >= _LEAST_KEPT else whole._replace(shared=shared)
 
 
 def between_characters(tokens: UInt[np.ndarray, "stream"], position: int, first: int, tokenizer: Tokenizer) -> int:
@@ -73,7 +71,8 @@ def _by_size(fields: list[Stored], share: float, tokenizer: Tokenizer) -> Split:
     cuts = np.where(fractions == 1, documents[:, 0], documents[:, 1])
     if (is_cut := (fractions > 0) & (fractions < 1)).any():  # one document, with its copies
         index = is_cut.argmax()
-        cuts[is_cut] -= _tail_tokens(stored, *documents[index].tolist(), fractions[index] * sizes[index], tokenizer)
+        start, end = documents[index].tolist()
+        cuts[is_cut] -= _tail_tokens(stored, start, end, fractions[index] * sizes[index], tokenizer)
     heads = np.stack([documents[:, 0], cuts], axis=1)
     tails = np.stack([cuts, documents[:, 1]], axis=1)
     return Split(heads[fractions < 1], tails[fractions > 0])

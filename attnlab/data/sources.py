@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -15,7 +15,7 @@ from attnlab.checking import check_types, kept_by_run
 from attnlab.data import csv_rows, files, folders, hub, json_rows
 from attnlab.data.files import Format
 from attnlab.data.hub import HubSplit
-from attnlab.data.locations import is_hub_name
+from attnlab.data.locations import is_hub_name, split_revision
 from attnlab.data.named_splits import NamedSplits, common_path, group_by_split
 from attnlab.errors import InputError
 
@@ -76,15 +76,14 @@ class Data:
                     return hub.pinned(name)
             return folders.absolute(name)
 
-        def anchor_all(names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
-            return tuple(map(anchor, names)) if isinstance(names, tuple) else names and anchor(names)
+        tokenizer = self.tokenizer if self.tokenizer == "bytes" else folders.absolute(self.tokenizer)
+        return replace(self._renamed(anchor), tokenizer=tokenizer)
 
-        return replace(
-            self,
-            source=anchor_all(self.source),
-            validation_source=anchor_all(self.validation_source),
-            tokenizer=self.tokenizer if self.tokenizer == "bytes" else folders.absolute(self.tokenizer),
-        )
+    def at_commits_of(self, stored: "Data") -> "Data":
+        """With each Hub data set that names no revision at the commit which a stored run read."""
+        names = filter(is_hub_name, _each(stored.source) + _each(stored.validation_source))
+        pinned = {split_revision(name)[0]: name for name in names}
+        return self._renamed(lambda name: pinned.get(name, name))
 
     def validation(self) -> "Data | None":
         """The validation text, where it is not held out of the training text."""
@@ -96,6 +95,12 @@ class Data:
         on_hub = any(map(is_hub_name, _each(self.validation_source)))
         split = self.validation_split or (self.split if on_hub else None)
         return self._only(self.validation_source, split)
+
+    def _renamed(self, rename: Callable[[str], str]) -> "Data":
+        def rename_all(names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+            return tuple(map(rename, names)) if isinstance(names, tuple) else names and rename(names)
+
+        return replace(self, source=rename_all(self.source), validation_source=rename_all(self.validation_source))
 
     def _only(self, source: str | tuple[str, ...], split: str | None) -> "Data":
         return replace(self, source=source, split=split, validation_source=None, validation_split=None)

@@ -81,7 +81,7 @@ class _Sample:
             if len(self._excerpts) == _MOST_EXCERPTS:
                 self._excerpts = self._excerpts[::2]
                 self._stride *= 2
-        self._count = firsts[-1]
+        self._count = int(firsts[-1])
 
     def lost_share(self, tokenizer: Tokenizer) -> float:
         shares = [tokenizer.lost_share(text) for text in self._excerpts]
