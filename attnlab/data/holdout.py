@@ -55,6 +55,12 @@ def between_characters(tokens: UInt[np.ndarray, "stream"], position: int, first:
     return next(starts, position)
 
 
+def _character_start(stored: Stored, position: int, tokenizer: Tokenizer) -> int:
+    """As `between_characters`, without mapping the pages round each of many positions."""
+    first = max(position - _CHARACTER_BYTES, 0)
+    return first + between_characters(stored.read(first, position + _CHARACTER_BYTES), position - first, 0, tokenizer)
+
+
 def _size(pieces: Ranges) -> int:
     return int(ranges.lengths(pieces).sum())
 
@@ -134,9 +140,7 @@ def _separated(fields: list[Stored], split: Split, most_copies: int, tokenizer: 
     def without(pieces: Ranges, positions: ranges.Positions) -> Ranges:
         passages = index.passages_at(positions, pieces)
         is_inside = ~np.isin(passages, pieces)
-        passages[is_inside] = [
-            between_characters(stored.tokens, at, 0, tokenizer) for at in passages[is_inside].tolist()
-        ]
+        passages[is_inside] = [_character_start(stored, at, tokenizer) for at in passages[is_inside].tolist()]
         return ranges.subtract(pieces, ranges.merged(passages), shortest=index.n if len(fields) == 1 else np.inf)
 
     validation = without(split.validation, index.positions[copies.counts > most_copies])
