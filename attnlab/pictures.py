@@ -1,5 +1,6 @@
 """Matplotlib figures that training, evaluation and reports share."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -53,3 +54,8 @@ def to_pixels(figure: Figure) -> UInt8[np.ndarray, "height width 3"]:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+def to_png(figure: Figure) -> bytes:
+    figure.savefig(out := io.BytesIO(), format="png", dpi=130)
+    return out.getvalue()

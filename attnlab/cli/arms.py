@@ -26,7 +26,7 @@ class Sweep:
     seeds: tuple[int, ...] = (0, 1)
     score_tokens: int | None = 262_144  # of the validation text. None: all of it
     sample_tokens: int = 8192  # for the longer contexts, and the heads' reach
-    multiples: tuple[int, ...] = (1, 2, 4, 8)  # of the training context
+    multiples: tuple[int, ...] = (1, 2, 4, 8)  # of SEQ_LEN
     slurm: dict[str, Any] = dataclasses.field(default_factory=dict)  # for submitit's SlurmExecutor
 
     def __post_init__(self) -> None:
@@ -139,7 +139,8 @@ def _score_the_same_tokens(arms: list[Arm]) -> None:
 
     def shared(arm: Arm) -> Iterator[tuple[str, Any]]:
         model, objective = arm.experiment.model, arm.experiment.objective
-        yield from (("Model.shape", model.shape), ("Prefix.length", model.unscored_prefix), ("SCORED", stride(arm)))
+        yield from (("Model.shape", model.shape), ("Prefix.length", model.unscored_prefix))
+        yield "SCORED" if model.shape == "decoder" else "SEQ_LEN", stride(arm)
         yield from (("Objective.task", objective.task), ("Objective.masked_share", objective.masked_share))
         yield "Model.max_documents", model.max_documents
         yield from ((f"Data.{key}", value) for key, value in vars(arm.experiment.data).items())

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import subprocess
 import sys
@@ -28,17 +27,8 @@ class Job:
     folder: Path
     config: str
     modules: list[str]
-    scoring: dict[str, Any]
-    dtype: str = "auto"  # for a config that leaves the type open
-
-    @property
-    def result_file(self) -> Path:
-        return self.folder / "result.json"
-
-    def result(self) -> dict[str, Any] | None:
-        """What it found, if it has finished with these very settings."""
-        stored = json.loads(self.result_file.read_bytes()) if self.result_file.exists() else {}
-        return stored if (stored.get("config"), stored.get("scoring")) == (self.config, self.scoring) else None
+    scoring: dict[str, Any]  # the fields of `Scoring`
+    kept_settings: dict[str, dict[str, Any]]  # what the sweep's earlier runs took for "auto", shaped like a manifest
 
     def __call__(self) -> str | None:
         """Gives the reason if it fails."""
@@ -47,14 +37,13 @@ class Job:
         is_first = not _is_slurm_job() or submitit.JobEnvironment().global_rank == 0
         with filelock.FileLock(self.folder / ".job.lock") if is_first else contextlib.nullcontext():
             try:
-                if self.result() is None:
-                    from attnlab.cli.cluster import leaving_on_failure
-                    from attnlab.cli.kernels import checked_in_children
-                    from attnlab.cli.process import set_up
+                from attnlab.cli.cluster import leaving_on_failure
+                from attnlab.cli.kernels import checked_in_children
+                from attnlab.cli.process import set_up
 
-                    set_up()
-                    with leaving_on_failure(), checked_in_children():
-                        self._run()
+                set_up()
+                with leaving_on_failure(), checked_in_children():
+                    self._run()
             except (InputError, OSError) as error:
                 return str(error)
         return None
@@ -63,10 +52,9 @@ class Job:
         from attnlab.cli.cluster import join_hosts
         from attnlab.cli.config import Config, read_configs
         from attnlab.cli.gin_files import import_module
-        from attnlab.reports.sweep_results import measure_run
-        from attnlab.reports.tables import to_json
+        from attnlab.reports.sweep_results import Scoring, current_result, measure_run, write_result
         from attnlab.sharding import hosts
-        from attnlab.storage.runs import Run, replace_text
+        from attnlab.storage.runs import Run
         from attnlab.training.loop import train
 
         if _is_slurm_job():
@@ -75,12 +63,16 @@ class Job:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.gin").write_text(self.config, encoding="utf-8")
             experiment = Config([*modules, *read_configs([Path(scratch, "config.gin")])]).experiment()
-        experiment = experiment.defaulting_to(self.dtype)
+        run = Run(self.folder)
+        scoring = Scoring(**self.scoring)
+        experiment = experiment.continuing(run.begun() or self.kept_settings)
         train(experiment, self.folder, self.config)
         hosts.wait_for_all("the run's files are written")
-        result = measure_run(Run(self.folder), experiment, **self.scoring)
-        if hosts.is_leader():
-            replace_text(self.result_file, to_json({"config": self.config, "scoring": self.scoring, **result}))
+        # A job that outlived an earlier sweep may have scored the run while this one waited for the lock.
+        if hosts.on_any(current_result(run, experiment, scoring) is None):
+            result = measure_run(run, experiment, scoring)
+            if hosts.is_leader():
+                write_result(run, {"config": self.config, **result})
 
 
 class LocalQueue:

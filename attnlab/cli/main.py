@@ -73,17 +73,22 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Model.backend=xla")
 
     evaluate.add_argument("--data", action="append", help=f"{_DATA} (default: the run's validation text)")
-    evaluate.add_argument("--seq-len", type=positive, metavar="N", help="tokens of context (default: as trained)")
+    evaluate.add_argument(
+        "--seq-len", type=positive, metavar="N", help="tokens of context (default: as trained; 1,024 if pretrained)"
+    )
     evaluate.add_argument(
         "--stride", type=positive, metavar="N", help="targets scored in each window (default: as trained)"
     )
     evaluate.add_argument("--batch-size", type=positive, metavar="N", help="sequences at a time")
     evaluate.add_argument("--tokens", type=positive, metavar="N", help="score about this many, spread over the text")
     evaluate.add_argument(
-        "--extrapolate", action="store_true", help="the same targets at 1, 2, 4 and 8 times the context"
+        "--extrapolate", action="store_true", help="the same targets at 1, 2, 4 and 8 times the trained length"
     )
     evaluate.add_argument("--tasks", action="store_true", help="passkey retrieval, associative recall and copying")
-    evaluate.add_argument("--rope-scaling", choices=("linear", "yarn", "llama3"), help="stretch RoPE for those two")
+    evaluate.add_argument("--multiples", nargs="+", type=positive, metavar="N", help="for those two (default: 1 2 4 8)")
+    evaluate.add_argument(
+        "--rope-scaling", choices=("linear", "yarn", "llama3"), help="stretch RoPE beyond the trained length"
+    )
     evaluate.add_argument(
         "--heads", action="store_true", help="each head's entropy, distance and mass on the first keys"
     )

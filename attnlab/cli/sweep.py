@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import logging
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -14,9 +17,11 @@ from attnlab.cli.config import read_configs
 from attnlab.cli.flags import default_workdir, flag_statements
 from attnlab.cli.jobs import Job, run_jobs
 from attnlab.errors import InputError
-from attnlab.reports.sweep import Outcome, write_report
+from attnlab.reports.comparability import disagreements, result_conditions, training_conditions, training_record
+from attnlab.reports.sweep import Outcome, groups_in_words, require_room, write_report
+from attnlab.reports.sweep_results import Result, Scoring, current_result, read_result, result_file
 from attnlab.reports.tables import Table
-from attnlab.storage.runs import Run
+from attnlab.storage.runs import Run, fingerprint, open_model
 from attnlab.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -26,34 +31,47 @@ def run(options: argparse.Namespace) -> int:
     jax.config.update("jax_platforms", "cpu")  # this process only checks and reports; accelerators are the jobs'
     sweep, arms = expand(read_configs(options.config), flag_statements(options))
     workdir = Path(options.workdir or default_workdir(options)).expanduser()
-    # Each job chooses the type that suits its device. But once one arm has begun, the others follow it, to be fair.
-    stored = (Run(workdir / arm.folder).dtype() for arm in arms if arm.experiment.model.dtype == "auto")
-    dtype = next((each for each in stored if each != "auto"), "auto")
-    jobs = [_job(sweep, arm, workdir, dtype) for arm in arms]
+    require_room(workdir)
+    runs = [Run(workdir.resolve() / arm.folder) for arm in arms]
+    kept_settings = _kept_settings(arms, runs)
+    sizes = [_check(arm, run, kept_settings) for arm, run in zip(arms, runs, strict=True)]
+    scoring = _scoring(sweep, arms, sizes)
+    results = [current_result(run, arm.experiment, scoring) for arm, run in zip(arms, runs, strict=True)]
     rows = [
-        [arm.name, arm.seed, _check(arm, job), _state(job), str(workdir / arm.folder)]
-        for arm, job in zip(arms, jobs, strict=True)
+        [arm.name, arm.seed, size.parameters, _state(arm, run, result), str(workdir / arm.folder)]
+        for arm, size, run, result in zip(arms, sizes, runs, results, strict=True)
     ]
-    listing = Table(f"{len(arms)} runs", ["arm", "seed", "parameters", "state", "folder"], rows).text()
+    header = ["arm", "seed", "parameters", "state", "folder"]
+    listing = Table(f"{len(arms)} runs", header, rows, _foreseen_groups(arms, runs)).text()
     if options.dry_run:
         print(listing)
         return 0
     logger.info("%s\n", listing)
-    pending, failures = [index for index, job in enumerate(jobs) if job.result() is None], {}
-    ended = run_jobs([jobs[index] for index in pending], workdir / "logs", sweep.slurm if options.slurm else None)
+
+    pending = [index for index, result in enumerate(results) if result is None]
+    jobs = [_job(arms[index], runs[index], scoring, kept_settings) for index in pending]
+    failures = {}
+    ended = run_jobs(jobs, workdir / "logs", sweep.slurm if options.slurm else None)
     with _interrupted_by_sigterm(), Run(workdir).locked(), contextlib.closing(ended):  # type: ignore[type-var]
         for count, (place, failure) in enumerate(ended, 1):
             index = pending[place]
-            failures[index], result = failure, jobs[index].result()
-            outcome = f"FAILED: {failure}" if result is None else f"{result['bits_per_byte']:.3f} bits per byte"
+            if failure is None:
+                results[index] = result = read_result(runs[index])
+                outcome = f"{result['bits_per_byte']:.3f} bits per byte"
+            else:
+                failures[index] = failure
+                outcome = f"FAILED: {failure}"
             logger.info("[%d/%d] %s, seed %d: %s", count, len(pending), arms[index].name, arms[index].seed, outcome)
-        outcomes = [
-            Outcome(arm.name, arm.settings, arm.seed, arm.folder, job.result(), failures.get(index))
-            for index, (arm, job) in enumerate(zip(arms, jobs, strict=True))
-        ]
+        outcomes = [_outcome(arm, results[index], failures.get(index)) for index, arm in enumerate(arms)]
         print(write_report(workdir, outcomes))
     logger.info("\nThe report: %s", workdir / "report.html")
-    return int(any(outcome.result is None for outcome in outcomes))
+    return int(bool(failures))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    parameters: int
+    validation_rows: int
 
 
 @contextlib.contextmanager
@@ -66,33 +84,79 @@ def _interrupted_by_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _job(sweep: Sweep, arm: Arm, workdir: Path, dtype: str) -> Job:
-    scoring = {
-        "score_tokens": sweep.score_tokens,
-        "sample_tokens": sweep.sample_tokens,
-        "multiples": list(sweep.multiples),
-    }
+def _kept_settings(arms: Sequence[Arm], runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
+    """Each "auto" setting that a begun run has otherwise than a new one would. New runs follow it, to be fair."""
+    kept: dict[str, dict[str, Any]] = {}
+    for arm, run in zip(arms, runs, strict=True):
+        new = arm.experiment.continuing(None)
+        for part, description in vars(arm.experiment.continuing(run.begun())).items():
+            for name, value in vars(description).items():
+                if isinstance(value, str) and value != getattr(getattr(new, part), name):
+                    kept.setdefault(part, {}).setdefault(name, value)
+    return kept
+
+
+def _check(arm: Arm, run: Run, kept_settings: dict[str, dict[str, Any]]) -> _Sizes:
+    """Everything that training would refuse, short of the devices."""
+    if arm.experiment.training.checkpoint_folder:
+        raise InputError("Training.checkpoint_folder is for one run, and a sweep's runs cannot share it.")
+    if result_file(run).exists() and not run.manifest_file.exists():
+        raise InputError(f"{run.folder} has a {result_file(run).name} and is no attnlab run. Choose another --workdir.")
+    try:
+        plan = Plan.of(arm.experiment.continuing(run.begun() or kept_settings))
+        plan.require_same_run(run)
+    except InputError as error:
+        raise InputError(f"Arm {arm.name}: {error}") from error
+    if (step := run.latest_step() or 0) > arm.experiment.training.steps:
+        raise InputError(f"Arm {arm.name} has reached step {step}, past STEPS. Raise it, or choose another --workdir.")
+    return _Sizes(plan.parameters, len(plan.validation_rows))
+
+
+def _scoring(sweep: Sweep, arms: Sequence[Arm], sizes: Sequence[_Sizes]) -> Scoring:
+    multiples = tuple(sorted(set(sweep.multiples))) if arms[0].experiment.model.shape == "decoder" else ()
+    contexts = tuple(sorted({multiple * arm.experiment.objective.seq_len for multiple in multiples for arm in arms}))
+    if len({size.validation_rows for size in sizes}) > 1:
+        # The arms pack the text differently, as a Linformer encoder does, so samples of rows would hold other targets.
+        return Scoring(None, None, multiples, contexts)
+    return Scoring(sweep.score_tokens, sweep.sample_tokens, multiples, contexts)
+
+
+def _foreseen_groups(arms: Sequence[Arm], runs: Sequence[Run]) -> list[str]:
+    """Says before any job starts if the runs will not all compare, as after a change of STEPS or of the base."""
+
+    @functools.cache
+    def present_base(name: str | None) -> dict[str, str] | None:
+        return {"fingerprint": fingerprint(open_model(name).weights())} if name else None
+
+    is_begun = [run.latest_step() is not None or result_file(run).exists() for run in runs]
+    if not any(is_begun):
+        return []
+    conditions = []
+    for arm, run, begun in zip(arms, runs, is_begun, strict=True):
+        if begun:
+            training = training_record(run, arm.experiment)
+        else:
+            base = present_base(arm.experiment.training.start_from)
+            training = {"earlier_schedules": [], "base": base, "dtype": "auto"}
+        conditions.append(training_conditions(arm.experiment, training))
+    return [groups_in_words(conditions)] if disagreements(conditions) else []
+
+
+def _job(arm: Arm, run: Run, scoring: Scoring, kept_settings: dict[str, dict[str, Any]]) -> Job:
     files = [
         str(module.__file__) if "." not in module.__name__ and not hasattr(module, "__path__") else module.__name__
         for module in arm.config.modules
     ]
-    return Job(workdir.resolve() / arm.folder, arm.config.text(), files, scoring, dtype)
+    return Job(run.folder, arm.config.text(), files, dataclasses.asdict(scoring), kept_settings)
 
 
-def _check(arm: Arm, job: Job) -> int:
-    """Everything that training would refuse, short of the devices. Gives the number of parameters."""
-    if arm.experiment.training.checkpoint_folder:
-        raise InputError("Training.checkpoint_folder is for one run, and a sweep's runs cannot share it.")
-    try:
-        plan, folder = Plan.of(arm.experiment.defaulting_to(job.dtype)), Run(job.folder)
-        plan.require_same_run(folder)
-    except InputError as error:
-        raise InputError(f"Arm {arm.name}: {error}") from error
-    if (step := folder.latest_step() or 0) > arm.experiment.training.steps:
-        raise InputError(f"Arm {arm.name} has reached step {step}, past STEPS. Raise it, or choose another --workdir.")
-    return plan.parameters
+def _state(arm: Arm, run: Run, result: Result | None) -> str:
+    if result:
+        return "done"
+    step = run.latest_step()
+    return "new" if step is None else "to score" if step == arm.experiment.training.steps else f"at step {step}"
 
 
-def _state(job: Job) -> str:
-    step = Run(job.folder).latest_step()
-    return "done" if job.result() else "new" if step is None else f"at step {step}"
+def _outcome(arm: Arm, result: Result | None, failure: str | None) -> Outcome:
+    conditions = result_conditions(arm.experiment, result) if result else {}
+    return Outcome(arm.name, arm.settings, arm.seed, arm.folder, result, conditions, failure)

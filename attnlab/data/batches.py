@@ -1,6 +1,7 @@
 """Batches. Each is a pure function of the seed and the step, so a resumed run needs no iterator state."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -56,6 +57,13 @@ def evaluation_readers(rows: Rows, size: int, limit: int | None = None) -> list[
         return Batch(*(None if field is None else field * real for field in batch))  # type: ignore[arg-type]
 
     return [functools.partial(read, first) for first in range(0, count, size)]
+
+
+def rows_for_targets(rows: Rows, targets: int) -> int:
+    """About how many rows hold that many targets, judging by a few that are spread evenly."""
+    count = min(len(rows), 32)
+    sample = next(evaluation_batches(rows, count, count))
+    return math.ceil(targets * count / max(int(sample.scored.sum()), 1))
 
 
 @functools.lru_cache(maxsize=2)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Float
+from jaxtyping import Array, Float, Int
 
-from attnlab.attention.documents import positions_in_documents
+from attnlab.attention.documents import document_bounds, positions_in_documents
 from attnlab.data.batches import Batch, Rows, evaluation_readers
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import head_means, sum_heads
@@ -21,11 +21,16 @@ from attnlab.progress import track
 from attnlab.sharding.placement import place_batch, place_weights, replicated
 
 
+class NonFiniteError(InputError):
+    """A score is infinite or not a number."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Scores:
     tokens: int
+    byte_count: float  # of the text of those tokens
+    real_context: dict[str, float]  # the least, mean and most tokens of its own document that a target's row held
     loss: float  # nats a token
-    bits_per_byte: float
     accuracy: float  # the share of targets that were the likeliest token
     exact: float  # the share of rows in which all were
     position_losses: Float[np.ndarray, "length"]  # summed, by the target's position in its document and row
@@ -36,6 +41,22 @@ class Scores:
     @property
     def perplexity(self) -> float:
         return math.exp(self.loss) if self.loss < 700 else math.inf
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.loss * self.tokens / math.log(2) / self.byte_count if self.byte_count else math.inf
+
+    def require_finite(self, setting: str) -> None:
+        """`setting` begins the message, and says where the scores were taken."""
+        values = {"loss": [self.loss], "perplexity": [self.perplexity], **self.heads}
+        for name, arrays in values.items():
+            if not all(np.isfinite(array).all() for array in arrays):
+                raise NonFiniteError(
+                    f"{setting}, the model's {name.replace('_', ' ')} is not finite. "
+                    "Its weights may have diverged, or a layer may overflow."
+                )
+        if not self.byte_count:
+            raise NonFiniteError(f"{setting}, the targets stand for no text, so they have no bits per byte.")
 
     def summary(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("bits_per_byte", "perplexity", "loss", "accuracy", "tokens")}
@@ -51,16 +72,30 @@ class Scores:
 
 
 class Scorer:
-    """Compiles once for each shape of batch."""
+    """Compiles once for each shape of batch.
 
-    def __init__(self, structure: nnx.GraphDef, mesh: Mesh, probe: Probe | None = None) -> None:
+    `byte_lengths` is the tokenizer's. Without it, a target counts as the mean number of bytes in the rows' whole text.
+    """
+
+    def __init__(
+        self,
+        structure: nnx.GraphDef,
+        mesh: Mesh,
+        probe: Probe | None = None,
+        byte_lengths: Int[np.ndarray, "vocabulary"] | None = None,
+    ) -> None:
         def sum_batch(weights: Any, batch: Batch) -> dict[str, Any]:
             model = nnx.merge(structure, weights)
             output, targets, scored = read_batch(model, batch, probe=probe)
             losses, guesses = token_losses(output.hidden, model.vocabulary.output_table, targets)
             positions = positions_in_documents(jnp.asarray(batch.segment_ids))[:, -targets.shape[1] :]
-            by_position, wrong = jnp.zeros(batch.tokens.shape[1]).at[positions], scored & (guesses != targets)
+            by_position = jnp.zeros(batch.tokens.shape[1]).at[positions]
+            wrong = scored & (guesses != targets)
+            contexts = _real_contexts(model.config.shape, batch)[:, -targets.shape[1] :]
+            most_context = batch.tokens.shape[1] + (0 if batch.source is None else batch.source.shape[1])
             return {
+                "bytes": None if byte_lengths is None else (jnp.asarray(byte_lengths)[targets] * scored).sum(),
+                "by_context": jnp.zeros(most_context + 1, jnp.int32).at[contexts].add(scored.astype(jnp.int32)),
                 "losses": by_position.add(jnp.where(scored, losses, 0.0)),
                 "counts": by_position.add(scored.astype(jnp.float32)),
                 "wrong": wrong.sum(),
@@ -82,11 +117,13 @@ class Scorer:
         total = _add(total, pending)
         if not (tokens := int(total["counts"].sum())):
             raise InputError("The text to evaluate on is too short: it has no token to score.")
-        loss = float(total["losses"].sum()) / tokens
+        contexts = np.flatnonzero(total["by_context"])
+        mean_context = float(np.average(contexts, weights=total["by_context"][contexts]))
         return Scores(
             tokens=tokens,
-            loss=loss,
-            bits_per_byte=loss / math.log(2) / rows.bytes_per_target,
+            byte_count=tokens * rows.bytes_per_target if total["bytes"] is None else float(total["bytes"]),
+            real_context={"least": int(contexts[0]), "mean": mean_context, "most": int(contexts[-1])},
+            loss=float(total["losses"].sum()) / tokens,
             accuracy=1 - float(total["wrong"]) / tokens,
             exact=1 - float(total["wrong_rows"] / total["rows"]),
             position_losses=total["losses"],
@@ -94,6 +131,23 @@ class Scorer:
             layers=list(total["heads"]),
             heads=head_means(total["heads"]),
         )
+
+
+def _real_contexts(shape: str, batch: Batch) -> Int[Array, "batch length"]:
+    """How many tokens the row offers to each prediction, whichever of them the attention then reads.
+
+    A decoder has its document up to the target. An encoder has both sides, and a translation has its source too.
+    """
+    segment_ids = jnp.asarray(batch.segment_ids)
+    if shape == "encoder":
+        start, end = document_bounds(segment_ids)
+        return end - start
+    before_target = positions_in_documents(segment_ids) + 1
+    if batch.source_segment_ids is None:
+        return before_target
+    source_ids = jnp.asarray(batch.source_segment_ids)
+    source_lengths = jax.vmap(lambda ids: jnp.bincount(ids, length=source_ids.shape[1] + 1))(source_ids)
+    return before_target + jnp.take_along_axis(source_lengths, segment_ids, axis=1)
 
 
 def _add(total: Any, sums: Any) -> Any:

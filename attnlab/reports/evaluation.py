@@ -1,5 +1,6 @@
 """One model's evaluation, as text and as plots."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attnlab.pictures import Curve, curves, head_grid
+from attnlab.reports.captions import context_range, model_caption, targets_caption, text_caption
 from attnlab.reports.tables import Table
 
-_SCORES = ("bits_per_byte", "perplexity", "loss", "accuracy", "bleu", "tokens", "seq_len", "stride", "step")
+FIGURES = ("heads", "loss_by_position", "attention_by_distance", "extrapolation", "tasks", "passkey")
+_SCORES = ("bits_per_byte", "perplexity", "loss", "accuracy", "tokens", "seq_len", "stride", "step")
 _MEASURES = {
     "entropy_bits": "entropy, bits",
     "kl_from_uniform_bits": "KL from uniform, bits",
@@ -20,29 +23,16 @@ _MEASURES = {
 
 
 def as_text(results: dict[str, Any]) -> str:
-    lengths = [
-        *results.get("extrapolation", ()),
-        *(x for task in results.get("tasks", {}).values() for x in task["lengths"]),
-    ]
-    reasons = dict.fromkeys(f"Unsupported: {each['unsupported']}" for each in lengths if "unsupported" in each)
-    return "\n\n".join([*(table.text() for table in _tables(results)), *reasons])
+    return "\n\n".join(table.text() for table in _tables(results))
 
 
 def _tables(results: dict[str, Any]) -> Iterator[Table]:
     layers = results["layers"]
-    yield Table(
-        "Scores", ["", "value"], [[name.replace("_", " "), results[name]] for name in _SCORES if name in results]
-    )
-    stretches = results["loss_by_position"]
-    groups = [stretches[i : i + 4] for i in range(0, len(stretches), 4)]
-    rows = [
-        [
-            f"{group[0]['first']}-{group[-1]['last']}",
-            np.average([x["loss"] for x in group], weights=[x["tokens"] for x in group]),
-        ]
-        for group in groups
-    ]
-    yield Table("Loss by position", ["positions", "nats"], rows)
+    rows: list[list[Any]] = [[name.replace("_", " "), results[name]] for name in _SCORES]
+    yield Table("Scores", ["", "value"], rows, _caption(results))
+    if "bleu" in results:
+        yield _translation_table(results)
+    yield _position_table(results)
     if heads := results.get("heads"):
         measures = np.stack([heads[name] for name in _MEASURES], axis=-1)
         rows = [
@@ -50,36 +40,100 @@ def _tables(results: dict[str, Any]) -> Iterator[Table]:
             for layer, each in zip(layers, measures, strict=True)
             for head, values in enumerate(each)
         ]
-        yield Table("Heads", ["layer", "head", *_MEASURES.values()], rows)
+        yield Table("Heads", ["layer", "head", *_MEASURES.values()], rows, _caption(heads))
     else:
         rows = [[layer, *row] for layer, row in zip(layers, results["entropy_bits"], strict=True)]
-        yield Table("Attention entropy, bits", ["layer", *(f"head {i}" for i in range(len(rows[0]) - 1))], rows)
-    if lengths := results.get("extrapolation"):
-        names = ("bits_per_byte", "perplexity", "entropy_bits")
-        rows = [[each["context"], *(each.get(name, "unsupported") for name in names)] for each in lengths]
-        yield Table("The same targets, with more context", ["context", "bits per byte", "perplexity", "entropy"], rows)
-    if tasks := results.get("tasks"):
-        contexts = [f"{each['context']:,}" for each in tasks["passkey"]["lengths"]]
-        rows = [
-            [name, f"{task['chance']:.2g}", *(x.get("accuracy", "unsupported") for x in task["lengths"])]
-            for name, task in tasks.items()
-        ]
-        yield Table("Accuracy by context", ["task", "chance", *contexts], rows)
-        rows = [
-            [f"{depth:.0%}", *row]
-            for depth, row in zip(tasks["passkey"]["depths"], _by_depth(tasks["passkey"]), strict=True)
-        ]
-        yield Table("Passkey accuracy by depth and context", ["depth", *contexts], rows)
+        header = ["layer", *(f"head {index}" for index in range(len(rows[0]) - 1))]
+        yield Table("Attention entropy, bits", header, rows, _caption(results))
+    if "extrapolation" in results:
+        yield _extrapolation_table(results)
+    if "tasks" in results:
+        yield from _task_tables(results)
     if comparison := results.get("comparison"):
-        by_layer = comparison["kl_bits_by_layer"]
-        rows = [
-            ["all", float(comparison["kl_bits"])],
-            *map(list, zip(layers, [] if by_layer is None else by_layer, strict=False)),
-        ]
-        yield Table(f"KL divergence of attention by distance, against {comparison['model']}", ["layer", "bits"], rows)
+        rows = [["all", float(comparison["kl_bits"])]]
+        if comparison["kl_bits_by_layer"] is not None:
+            rows += map(list, zip(layers, comparison["kl_bits_by_layer"], strict=True))
+        against = comparison["against"]
+        caption = [*_caption(results["heads"]), model_caption(against["model"], "Against")]
+        caption.append(targets_caption([against], "Its targets"))
+        title = f"KL divergence of attention by distance, against {comparison['model']}"
+        yield Table(title, ["layer", "bits"], rows, caption)
+
+
+def _caption(scores: dict[str, Any]) -> list[str]:
+    scaling = [f"RoPE: {scores['rope_scaling']}."] if scores["rope_scaling"] else []
+    return [model_caption(scores["model"]), *scaling, *text_caption(scores["text"]), targets_caption([scores])]
+
+
+def _notes_by_length(lengths: list[dict[str, Any]]) -> list[str]:
+    """Each length's RoPE scaling, and why a length has no figure."""
+    notes = []
+    for each in lengths:
+        if each.get("rope_scaling"):
+            notes.append(f"RoPE at {each['context']:,}: {each['rope_scaling']}.")
+        if "unsupported" in each:
+            notes.append(f"Unsupported at {each['context']:,}: {each['unsupported']}")
+    return list(dict.fromkeys(notes))
+
+
+def _translation_table(results: dict[str, Any]) -> Table:
+    caption = [model_caption(results["model"]), *text_caption(results["text"]), f"Metric: {results['bleu_signature']}."]
+    if results["long_pairs"]:
+        caption.append(
+            f"{results['long_pairs']:,} of these pairs are longer than {results['seq_len']:,} tokens. "
+            "BLEU counts them cut short, and the other scores leave them out."
+        )
+    return Table("Greedy translation", ["", "value"], [["bleu", results["bleu"]], ["pairs", results["pairs"]]], caption)
+
+
+def _position_table(results: dict[str, Any]) -> Table:
+    rows = []
+    for group in itertools.batched(results["loss_by_position"], 4):
+        tokens = [stretch["tokens"] for stretch in group]
+        loss = np.average([stretch["loss"] for stretch in group], weights=tokens)
+        rows.append([f"{group[0]['first']}-{group[-1]['last']}", loss, sum(tokens)])
+    return Table("Loss by position", ["positions", "nats", "tokens"], rows, _caption(results))
+
+
+def _extrapolation_table(results: dict[str, Any]) -> Table:
+    lengths = results["extrapolation"]
+    header = ["context", "of trained", "bits per byte", "perplexity", "entropy", "tokens", "real context"]
+    rows = []
+    for each in lengths:
+        if "unsupported" in each:
+            cells = ["unsupported", None, None, None, None]
+        else:
+            cells = [each[name] for name in ("bits_per_byte", "perplexity", "entropy_bits", "tokens")]
+            cells.append(context_range([each]))
+        rows.append([each["context"], f"{each['multiple']:g}x", *cells])
+    caption = [model_caption(results["model"]), *text_caption(results["text"]), *_notes_by_length(lengths)]
+    return Table("The same targets, with more context", header, rows, caption)
+
+
+def _task_tables(results: dict[str, Any]) -> Iterator[Table]:
+    tasks = results["tasks"]
+    passkey = tasks["passkey"]
+
+    def caption(names: list[str]) -> list[str]:
+        lines = [model_caption(results["model"])]
+        for name in names:
+            if scored := [each for each in tasks[name]["lengths"] if "unsupported" not in each]:
+                examples = f"{tasks[name]['examples']} examples{' at each depth' if name == 'passkey' else ''}"
+                lines.append(targets_caption(scored, f"Answers to {examples} of {scored[0]['text']['name']}"))
+        return [*lines, *_notes_by_length([each for name in names for each in tasks[name]["lengths"]])]
+
+    contexts = [f"{each['context']:,}" for each in passkey["lengths"]]
+    rows = [
+        [name, f"{task['chance']:.2g}", *(each.get("accuracy", "unsupported") for each in task["lengths"])]
+        for name, task in tasks.items()
+    ]
+    yield Table("Accuracy by context", ["task", "chance", *contexts], rows, caption(list(tasks)))
+    rows = [[f"{depth:.0%}", *row] for depth, row in zip(passkey["depths"], _by_depth(passkey), strict=True)]
+    yield Table("Passkey accuracy by depth and context", ["depth", *contexts], rows, caption(["passkey"]))
 
 
 def figures(results: dict[str, Any]) -> dict[str, Figure]:
+    """Those of `FIGURES` that the results have data for."""
     layers, heads = results["layers"], results.get("heads")
     panels = (
         {title: heads[name] for name, title in _MEASURES.items()}

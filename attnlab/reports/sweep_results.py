@@ -1,6 +1,8 @@
-"""What a sweep records of each finished run."""
+"""What a sweep records of each finished run, and when that record still holds."""
 
-from collections.abc import Sequence
+import dataclasses
+import json
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,26 +10,97 @@ import numpy as np
 
 from attnlab.data.loading import load_splits
 from attnlab.evaluation.evaluator import Evaluator
-from attnlab.storage.runs import Run
+from attnlab.evaluation.provenance import model_record
+from attnlab.reports.comparability import training_record
+from attnlab.reports.tables import to_json
+from attnlab.storage.runs import Run, replace_text
 from attnlab.training.experiment import Experiment
 from attnlab.training.records import read_metrics
 
+type Result = dict[str, Any]
 
-def measure_run(
-    run: Run, experiment: Experiment, score_tokens: int | None, sample_tokens: int, multiples: Sequence[int]
-) -> dict[str, Any]:
-    evaluator = Evaluator(run.on_host(), run.tokenizer(), experiment.objective, mesh=experiment.training.mesh)
+# Raise this whenever the same weights and settings would give another result.json. Stored runs are then scored again.
+SCORING_VERSION = 2
+_DESCRIPTIONS = ("model", "objective", "optimizer", "data_fingerprint", "schedule_steps")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """The sweep's settings for scoring a run. A count of None is the whole validation text."""
+
+    score_tokens: int | None
+    sample_tokens: int | None
+    multiples: tuple[int, ...]  # of the run's SEQ_LEN
+    contexts: tuple[int, ...]  # all at which any arm is scored, so that the arms can share their targets
+
+
+def result_file(run: Run) -> Path:
+    return run.folder / "result.json"
+
+
+def read_result(run: Run) -> Result:
+    """Empty if there is none, or if it is damaged. The run is then scored again."""
+    try:
+        return dict(json.loads(result_file(run).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def current_result(run: Run, experiment: Experiment, scoring: Scoring) -> Result | None:
+    """The stored result, if scoring again would repeat it. The folder must be known to hold this experiment."""
+    result = read_result(run)
+    if not result or not run.has_results():
+        return None
+    inputs = _inputs(run, experiment, experiment.training.steps, scoring)
+    return result if result.get("computed_from") == json.loads(to_json(inputs)) else None
+
+
+def measure_run(run: Run, experiment: Experiment, scoring: Scoring) -> Result:
+    model = run.on_host()
+    tokenizer = run.tokenizer()
+    objective = experiment.objective
+    text = load_splits(experiment.data, objective, model.config, tokenizer).validation
+    evaluator = Evaluator(model, tokenizer, objective, mesh=experiment.training.mesh, record=model_record(run, model))
+    lengths = [multiple * objective.seq_len for multiple in scoring.multiples]
     lines = read_metrics(run)
-    text = load_splits(experiment.data, experiment.objective, evaluator.config, evaluator.tokenizer).validation
     return {
-        **evaluator.score(text, score_tokens),
-        "heads": evaluator.heads(text, sample_tokens),
-        "extrapolation": evaluator.extrapolation(text, sample_tokens, multiples)
-        if evaluator.config.shape == "decoder"
+        **evaluator.score(text, scoring.score_tokens),
+        "heads": evaluator.heads(text, scoring.sample_tokens),
+        "extrapolation": evaluator.extrapolation(text, scoring.sample_tokens, lengths, scoring.contexts)
+        if lengths
         else [],
+        "training": training_record(run, experiment),
         "parameters": run.manifest()["parameters"],
         "tokens_per_second": np.median([line["tokens_per_second"] for line in lines]),
         "memory_bytes": lines[-1]["memory_bytes"],
         "curves": {name: [line[name] for line in lines] for name in ("step", "loss", "entropy_bits")},
-        "device": jax.devices()[0].device_kind,
+        "device": _training_device(run),
+        "computed_from": _inputs(run, experiment, run.revision(), scoring),
     }
+
+
+def write_result(run: Run, result: Result) -> None:
+    replace_text(result_file(run), to_json(result))
+
+
+def _inputs(run: Run, experiment: Experiment, step: int, scoring: Scoring) -> dict[str, Any]:
+    manifest = run.manifest()
+    return {
+        "scoring_version": SCORING_VERSION,
+        "scoring": dataclasses.asdict(scoring),
+        "step": step,
+        **{name: manifest[name] for name in _DESCRIPTIONS},
+        "batch_size": manifest["training"]["batch_size"],
+        "seed": manifest["training"]["seed"],
+        "tokenizer": manifest["tokenizer"]["fingerprint"],
+        "base": manifest["start"] and manifest["start"]["fingerprint"],
+        "sources": manifest["sources"],
+    }
+
+
+def _training_device(run: Run) -> str:
+    """A run that is only scored again keeps the device that its speed was measured on."""
+    earlier = read_result(run)
+    if earlier.get("curves", {}).get("step", [])[-1:] == [run.revision()]:
+        return earlier["device"]
+    return jax.devices()[0].device_kind

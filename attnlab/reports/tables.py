@@ -19,20 +19,26 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    caption: Sequence[str] = ()  # sentences under the title, which say what the numbers were computed from
 
     def text(self) -> str:
-        return f"{self.title}\n{self._render('simple', str)}"
+        return "\n".join([self.title, *self._caption(str), self._render("simple", str)])
 
     def markdown(self) -> str:
-        return f"## {self.title}\n\n{self._render('pipe', _escape_markdown)}"
+        caption = "\n".join(self._caption(escape_markdown))
+        return "\n\n".join(filter(None, [f"## {self.title}", caption, self._render("pipe", escape_markdown)]))
 
     def html(self) -> str:
-        return f"<h2>{html.escape(self.title)}</h2>\n{self._render('unsafehtml', html.escape)}"
+        caption = f"<p>{'<br>'.join(self._caption(html.escape))}</p>\n" if self.caption else ""
+        return f"<h2>{html.escape(self.title)}</h2>\n{caption}{self._render('unsafehtml', html.escape)}"
 
     def csv(self) -> str:
         out = io.StringIO()
         csv.writer(out, lineterminator="\n").writerows([map(_csv_cell, row) for row in (self.header, *self.rows)])
         return out.getvalue()
+
+    def _caption(self, escape: Any) -> list[str]:
+        return [escape(_cell(line)) for line in self.caption]
 
     def _render(self, style: str, escape: Any) -> str:
         header, *rows = ([escape(_cell(value)) for value in row] for row in (self.header, *self.rows))
@@ -54,7 +60,7 @@ def _cell(value: Any) -> str:
     )
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
 
 

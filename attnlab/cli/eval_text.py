@@ -1,0 +1,100 @@
+"""Which text `attnlab eval` scores. It is never the run's training text, unless --data names that."""
+
+import copy
+from pathlib import Path
+from typing import NamedTuple
+
+from attnlab.cli.config import Config
+from attnlab.cli.gin_files import Binding
+from attnlab.data.corpus import Corpus, Pairs
+from attnlab.data.loading import Objective, Text, load_splits, load_whole
+from attnlab.data.sources import Data
+from attnlab.data.tokenizers import Tokenizer
+from attnlab.errors import InputError
+from attnlab.models.config import Model, as_tuple
+from attnlab.storage.descriptions import rebuild
+from attnlab.storage.runs import Run
+from attnlab.storage.stored import StoredModel
+
+_NAMING_A_VALIDATION_TEXT = ("validation_source", "validation_split")
+_HOLDING_OUT = ("validation_share", "splitting")
+_HOW_TO_NAME_A_TEXT = "Name the text to score with --data, Data.validation_source or Data.validation_split."
+
+
+class TextChoice(NamedTuple):
+    data: Data
+    is_whole: bool  # all of `data.source`. Otherwise the text that `data` holds out
+
+    def references(self) -> Data | None:
+        """Where the scored text can be read again as it was written. None if it was split off the training text."""
+        return self.data if self.is_whole else self.data.validation()
+
+
+def choose_text(stored: StoredModel, config: Config, has_data_flag: bool) -> TextChoice:
+    """It reads no text, so that a flag which cannot apply is refused at once."""
+    trained_on = _trained_on(stored)
+    data = config.override(trained_on)
+    flags = {each.parameter: each for each in config.statements if each.from_flag and each.name == "Data"}
+    if data.tokenizer != trained_on.tokenizer:
+        raise InputError("A trained model keeps its tokenizer: Data.tokenizer cannot be set here.")
+    naming = [flags[name] for name in _NAMING_A_VALIDATION_TEXT if name in flags and getattr(data, name) is not None]
+    if naming:
+        if (validation := data.validation()) is None:
+            raise InputError(f"{naming[0].origin}: the data has no such split. {_HOW_TO_NAME_A_TEXT}")
+        if has_data_flag and data.validation_source is not None:
+            raise InputError("Both --data and Data.validation_source name a text to score. Give one of them.")
+        return _whole(validation, flags)
+    if has_data_flag or ("source" in flags and not isinstance(stored, Run)):
+        return _whole(data, flags)
+    if flags and isinstance(stored, Run) and stored.manifest()["objective"]["task"] is not None:
+        origin = next(iter(flags.values())).origin
+        raise InputError(f"{origin}: the run was trained on a task, which reads no text. {_HOW_TO_NAME_A_TEXT}")
+    return TextChoice(data, is_whole=False)
+
+
+def load_text(
+    choice: TextChoice, stored: StoredModel, objective: Objective, model: Model, tokenizer: Tokenizer
+) -> Text:
+    if choice.is_whole:
+        text = load_whole(choice.data, model, tokenizer)
+        return _marked_as_trained_on(text) if _overlaps_training_source(choice.data, stored) else text
+    splits = load_splits(choice.data, objective, model, tokenizer)
+    if isinstance(stored, Run) and splits.fingerprint != stored.manifest()["data_fingerprint"]:
+        changed = [
+            f"Data.{name}" for name, value in vars(_trained_on(stored)).items() if value != vars(choice.data)[name]
+        ]
+        cause = (
+            f"With that {' and '.join(changed)}, this is not the run's data"
+            if changed
+            else "The run's data has changed"
+        )
+        raise InputError(f"{cause}, so its validation text is not known. {_HOW_TO_NAME_A_TEXT}")
+    return splits.validation
+
+
+def _trained_on(stored: StoredModel) -> Data:
+    return rebuild(stored.manifest()["data"]) if isinstance(stored, Run) else Data(tokenizer=stored.tokenizer_name())
+
+
+def _whole(data: Data, flags: dict[str, Binding]) -> TextChoice:
+    if idle := [flags[name] for name in _HOLDING_OUT if name in flags]:
+        raise InputError(f"{idle[0].origin}: the text that you name is scored whole, so nothing is held out of it.")
+    return TextChoice(data, is_whole=True)
+
+
+def _overlaps_training_source(data: Data, stored: StoredModel) -> bool:
+    """By name alone, since the training text may be large, or on another machine."""
+    trained_on = _trained_on(stored)
+    validation = trained_on.validation()
+    if data.split != trained_on.split or (validation and validation.source == data.anchored().source):
+        return False
+    scored, trained = ([Path(name) for name in as_tuple(each.anchored().source) if name] for each in (data, trained_on))
+    return any(ours.is_relative_to(theirs) or theirs.is_relative_to(ours) for ours in scored for theirs in trained)
+
+
+def _marked_as_trained_on(text: Corpus | Pairs) -> Corpus | Pairs:
+    if isinstance(text, Pairs):
+        return Pairs(*map(_marked_as_trained_on, text))  # type: ignore[arg-type]
+    marked = copy.copy(text)
+    marked.name = f"{text.name}, which overlaps the run's training source"
+    return marked

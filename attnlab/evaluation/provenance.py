@@ -1,0 +1,59 @@
+"""Records of what a score was computed from: the model and the text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import xxhash
+
+from attnlab.data.corpus import Corpus, Pairs
+from attnlab.data.synthetic import Task
+from attnlab.data.tokenizers import Tokenizer
+from attnlab.models.transformer import Transformer
+from attnlab.models.weights import weights_of
+from attnlab.storage.runs import Run, fingerprint
+from attnlab.storage.stored import StoredModel
+
+type Record = dict[str, Any]
+
+
+def model_record(stored: StoredModel, model: Transformer, changes: Sequence[str] = ()) -> Record:
+    """`model` holds the weights that were read from `stored`, and `changes` are the bindings that altered it."""
+    return {
+        "name": stored.name,
+        "revision": stored.revision(),
+        "fingerprint": fingerprint(weights_of(model)),
+        "trained_length": trained_length(stored),
+        "changes": list(changes),
+    }
+
+
+def trained_length(stored: StoredModel) -> int:
+    """The longest context that the weights have been trained on. A tuned run inherits its base's `max_length`."""
+    inherited = stored.model_config().max_length
+    if not isinstance(stored, Run):
+        return inherited
+    manifest = stored.manifest()
+    own = manifest["objective"]["seq_len"]
+    return max(own, inherited) if manifest["start"] else own
+
+
+def text_record(text: Corpus | Pairs) -> Record:
+    """For pairs, each share is that of the side where it is larger."""
+    sides = text if isinstance(text, Pairs) else (text,)
+    shared = [side.shared_with_training for side in sides if side.shared_with_training is not None]
+    return {
+        "name": sides[0].name,
+        "fingerprint": "-".join(side.fingerprint for side in sides),
+        "shared_with_training": max(shared, default=None),
+        "lost_share": max(side.lost_share for side in sides),
+    }
+
+
+def task_record(task: Task, tokenizer: Tokenizer) -> Record:
+    """A task's examples follow from its settings and the tokenizer."""
+    return {
+        "name": f"the task {task}",
+        "fingerprint": xxhash.xxh3_128_hexdigest(f"{task} {tokenizer.fingerprint}".encode()),
+        "shared_with_training": None,
+        "lost_share": 0.0,
+    }

@@ -1,0 +1,100 @@
+"""Which of a sweep's runs may share a table.
+
+Arms differ in what the sweep's grid says, and must not differ in anything else. So each run has conditions: named
+facts that its config does not show. Two runs are comparable if they agree on each condition that both have.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from attnlab.evaluation.provenance import Record
+from attnlab.storage.runs import Run
+from attnlab.training.experiment import Experiment
+from attnlab.training.records import read_metrics
+
+type Conditions = dict[str, Any]
+
+
+def training_record(run: Run, experiment: Experiment) -> Record:
+    """How a run that has begun is trained, once it has reached the experiment's last step."""
+    manifest = run.manifest()
+    return {
+        "steps": experiment.training.steps,
+        "batch_size": experiment.training.batch_size,
+        "dtype": manifest["model"]["dtype"],
+        "base": manifest["start"],
+        "earlier_schedules": earlier_schedules(run, experiment),
+    }
+
+
+def earlier_schedules(run: Run, experiment: Experiment) -> list[Record]:
+    """Each earlier value of STEPS that changed the run's learning rates, and the last logged step that it changed.
+
+    The logged rates decide. So a run that went on under a constant rate has none, and a run that did not record its
+    earlier STEPS has None for that value.
+    """
+    optimizer = experiment.optimizer
+    lines = read_metrics(run)
+    steps = np.array([line["step"] for line in lines], int)
+    rates = np.array([line["learning_rate"] for line in lines])
+    candidates = list(run.manifest()["schedule_steps"] or [])
+    if candidates[-1:] == [experiment.training.steps]:
+        candidates.pop()
+    total: int | None = experiment.training.steps
+    found: list[Record] = []
+    unexplained = np.ones(len(steps), bool)
+    while total is not None:
+        expected = np.asarray(optimizer.schedule(total)(steps - 1))
+        unexplained &= ~np.isclose(rates, expected, rtol=1e-4, atol=1e-6 * optimizer.learning_rate)
+        if not unexplained.any():
+            break
+        total = candidates.pop() if candidates else None
+        found.insert(0, {"steps": total, "until_step": int(steps[unexplained].max())})
+    return found
+
+
+def training_conditions(experiment: Experiment, training: Record) -> Conditions:
+    """Those that are known before a run is scored. `training` is its `training_record`."""
+    conditions = {"the learning-rate schedule": training["earlier_schedules"]}
+    if training["base"]:
+        conditions[f"the weights of {experiment.training.start_from}"] = training["base"]["fingerprint"]
+    if experiment.model.dtype == "auto" and training["dtype"] != "auto":
+        conditions["Model.dtype"] = training["dtype"]
+    return conditions
+
+
+def result_conditions(experiment: Experiment, result: Record) -> Conditions:
+    conditions = {
+        **training_conditions(experiment, result["training"]),
+        "the text": result["text"]["fingerprint"],
+        "the targets": (result["tokens"], result["heads"]["tokens"]),
+        **{f"the code of {name}": source for name, source in result["computed_from"]["sources"].items()},
+    }
+    if counts := {each["tokens"] for each in result["extrapolation"] if "tokens" in each}:
+        conditions["the targets of the longer contexts"] = counts
+    # Where SEQ_LEN is an axis, so is the context.
+    conditions[f"the real context at SEQ_LEN={result['seq_len']}"] = result["real_context"]
+    return conditions
+
+
+def comparable_groups(runs: Sequence[Conditions]) -> list[list[int]]:
+    """The runs' indices, in groups whose members are all comparable."""
+    groups: list[tuple[Conditions, list[int]]] = []
+    for index, conditions in enumerate(runs):
+        for shared, members in groups:
+            if not disagreements([shared, conditions]):
+                shared |= conditions
+                members.append(index)
+                break
+        else:
+            groups.append((dict(conditions), [index]))
+    return [members for _, members in groups]
+
+
+def disagreements(runs: Sequence[Conditions]) -> list[str]:
+    """The names of the conditions on which any two runs differ."""
+    first: Conditions = {}
+    names = [name for each in runs for name, value in each.items() if first.setdefault(name, value) != value]
+    return list(dict.fromkeys(names))

@@ -1,0 +1,60 @@
+"""Writes a report into a folder that may hold an earlier report, and files of the user's too."""
+
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import xxhash
+
+from attnlab.storage.runs import replace_text
+
+logger = logging.getLogger(__name__)
+
+LEDGER = ".attnlab-output.json"  # the hash of each file that the last report wrote
+
+
+def replace_output(folder: Path, files: Mapping[str, bytes], other_names: Iterable[str] = ()) -> None:
+    """Writes `files`, and removes what the last report wrote. Names are relative to the folder.
+
+    `other_names` are those that a report of this kind may also have. A file of any of these names that is not exactly
+    as a report left it may hold the user's work, so it is moved into a new subfolder and never deleted.
+    """
+    written = _read_ledger(folder)
+    in_the_way = []
+    for name in sorted({*files, *other_names, *written}):
+        path = folder / name
+        if path.is_file() and not path.is_symlink() and _hash(path.read_bytes()) == written.get(name):
+            path.unlink()
+        elif path.exists(follow_symlinks=False):
+            in_the_way.append(name)
+    if in_the_way:
+        _set_aside(folder, in_the_way)
+    replace_text(folder / LEDGER, json.dumps({name: _hash(content) for name, content in files.items()}, indent=2))
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _read_ledger(folder: Path) -> dict[str, str]:
+    """A ledger that is damaged vouches for nothing, and none reaches outside its folder."""
+    try:
+        hashes = dict(json.loads((folder / LEDGER).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+    return {name: digest for name, digest in hashes.items() if not (Path(name).anchor or ".." in Path(name).parts)}
+
+
+def _set_aside(folder: Path, names: list[str]) -> None:
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y-%m-%d-"), dir=folder))
+    aside.chmod(folder.stat().st_mode)  # a temporary folder is private
+    for name in names:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(aside / name)
+    logger.warning("Moved %s to %s, as they may hold your work.", ", ".join(names), aside)
+
+
+def _hash(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
