@@ -91,7 +91,7 @@ class Scorer:
             positions = positions_in_documents(jnp.asarray(batch.segment_ids))[:, -targets.shape[1] :]
             by_position = jnp.zeros(batch.tokens.shape[1]).at[positions]
             wrong = scored & (guesses != targets)
-            contexts = _real_contexts(model.config.shape, batch)[:, -targets.shape[1] :]
+            contexts = real_contexts(model.config.shape, batch)[:, -targets.shape[1] :]
             most_context = batch.tokens.shape[1] + (0 if batch.source is None else batch.source.shape[1])
             return {
                 "bytes": None if byte_lengths is None else (jnp.asarray(byte_lengths)[targets] * scored).sum(),
@@ -133,7 +133,7 @@ class Scorer:
         )
 
 
-def _real_contexts(shape: str, batch: Batch) -> Int[Array, "batch length"]:
+def real_contexts(shape: str, batch: Batch) -> Int[Array, "batch length"]:
     """How many tokens the row offers to each prediction, whichever of them the attention then reads.
 
     A decoder has its document up to the target. An encoder has both sides, and a translation has its source too.
