@@ -13,7 +13,8 @@ from attnlab.checking import check_types
 from attnlab.cli.config import KINDS, Config, literal, read_configs
 from attnlab.cli.gin_files import Binding, Statement, find_config, read_flag
 from attnlab.errors import InputError, require_at_least
-from attnlab.storage.descriptions import describe
+from attnlab.storage import user_code
+from attnlab.storage.descriptions import describe, users_classes
 from attnlab.training.experiment import Experiment
 
 MAX_RUNS = 1000
@@ -45,6 +46,7 @@ class Arm:
     settings: dict[str, str]  # its place on each axis
     seed: int
     statements: list[Statement]
+    workdir: Path | None = None  # the sweep's. An arm that has begun there keeps the base that it recorded
 
     def __post_init__(self) -> None:
         self.name = (
@@ -58,7 +60,7 @@ class Arm:
 
     def build(self) -> None:
         try:
-            self.config = Config(self.statements, _KINDS)
+            self.config = Config(self.statements, _KINDS, self.workdir and self.workdir / self.folder)
             self.experiment: Experiment = self.config.experiment()
         except InputError as error:
             raise InputError(f"Arm {self.name}: {error}") from error
@@ -67,7 +69,7 @@ class Arm:
 _KINDS = {**KINDS, "Sweep": Sweep}
 
 
-def expand(files: list[Statement], flags: list[Statement]) -> tuple[Sweep, list[Arm]]:
+def expand(files: list[Statement], flags: list[Statement], workdir: Path | None = None) -> tuple[Sweep, list[Arm]]:
     """An arm's overlays stand where Sweep.overlays is bound. Its bindings follow all files, and the flags those."""
     statements = [*files, *flags]
     declared = {each.parameter: each for each in statements if isinstance(each, Binding) and each.name == "Sweep"}
@@ -98,9 +100,8 @@ def expand(files: list[Statement], flags: list[Statement]) -> tuple[Sweep, list[
         settings |= {binding.key: literal(binding.value).strip("'") for binding in bindings}
         for seed in sweep.seeds:
             seeding = Binding("", "SEED", "", seed, "Sweep.seeds")
-            arms.append(
-                Arm(settings, seed, [*files[:at], *read_configs(overlays), *files[at:], *bindings, seeding, *flags])
-            )
+            in_order = [*files[:at], *read_configs(overlays), *files[at:], *bindings, seeding, *flags]
+            arms.append(Arm(settings, seed, in_order, workdir))
     _score_the_same_tokens(arms)
     _require_distinct(arms)
     read = {key for arm in arms for key in arm.config.read} | {binding.key for binding in declared.values()}
@@ -157,7 +158,8 @@ def _require_distinct(arms: list[Arm]) -> None:
     contents: dict[str, Arm] = {}
     folders: dict[str, Arm] = {}
     for arm in arms:
-        twin = contents.setdefault(json.dumps(describe(arm.experiment), sort_keys=True), arm)
+        code = user_code.digests(users_classes(arm.experiment.model))  # two files may define classes of one name
+        twin = contents.setdefault(json.dumps([describe(arm.experiment), code], sort_keys=True), arm)
         if twin is not arm:
             idle = [each.key for each in arm.config.statements if each.from_flag and each.key not in arm.config.read]
             idle = [key for key in idle if not key.startswith("Sweep.")]

@@ -28,7 +28,7 @@ class Job:
     config: str
     modules: list[str]
     scoring: dict[str, Any]  # the fields of `Scoring`
-    kept_settings: dict[str, dict[str, Any]]  # what the sweep's earlier runs took for "auto", shaped like a manifest
+    kept_settings: dict[str, dict[str, Any]]  # what the sweep's earlier runs took for "auto", by part and name
 
     def __call__(self) -> str | None:
         """Gives the reason if it fails."""
@@ -51,7 +51,8 @@ class Job:
     def _run(self) -> None:
         from attnlab.cli.cluster import join_hosts
         from attnlab.cli.config import Config, read_configs
-        from attnlab.cli.gin_files import import_module
+        from attnlab.cli.importing import import_module
+        from attnlab.reports.comparability import following
         from attnlab.reports.sweep_results import Scoring, current_result, measure_run, write_result
         from attnlab.sharding import hosts
         from attnlab.storage.runs import Run
@@ -62,11 +63,11 @@ class Job:
         modules = list(map(import_module, self.modules))
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.gin").write_text(self.config, encoding="utf-8")
-            experiment = Config([*modules, *read_configs([Path(scratch, "config.gin")])]).experiment()
+            statements = [*modules, *read_configs([Path(scratch, "config.gin")])]
+        experiment = Config(statements, workdir=self.folder).experiment()
         run = Run(self.folder)
         scoring = Scoring(**self.scoring)
-        experiment = experiment.continuing(run.begun() or self.kept_settings)
-        train(experiment, self.folder, self.config)
+        train(experiment if run.begun() else following(experiment, self.kept_settings), self.folder, self.config)
         hosts.wait_for_all("the run's files are written")
         # A job that outlived an earlier sweep may have scored the run while this one waited for the lock.
         if hosts.on_any(current_result(run, experiment, scoring) is None):

@@ -8,16 +8,24 @@ import logging
 import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from attnlab.cli.arms import Arm, Sweep, expand
 from attnlab.cli.config import read_configs
 from attnlab.cli.flags import default_workdir, flag_statements
+from attnlab.cli.importing import import_name
 from attnlab.cli.jobs import Job, run_jobs
 from attnlab.errors import InputError
-from attnlab.reports.comparability import disagreements, result_conditions, training_conditions, training_record
+from attnlab.reports.comparability import (
+    KeptSettings,
+    disagreements,
+    following,
+    kept_settings,
+    result_conditions,
+    training_conditions,
+    training_record,
+)
 from attnlab.reports.sweep import Outcome, groups_in_words, require_room, write_report
 from attnlab.reports.sweep_results import Result, Scoring, current_result, read_result, result_file
 from attnlab.reports.tables import Table
@@ -29,12 +37,13 @@ logger = logging.getLogger(__name__)
 
 def run(options: argparse.Namespace) -> int:
     jax.config.update("jax_platforms", "cpu")  # this process only checks and reports; accelerators are the jobs'
-    sweep, arms = expand(read_configs(options.config), flag_statements(options))
     workdir = Path(options.workdir or default_workdir(options)).expanduser()
+    flags = flag_statements(options)  # first, so that a config's `import` finds the file that --import names
+    sweep, arms = expand(read_configs(options.config), flags, workdir)
     require_room(workdir)
     runs = [Run(workdir.resolve() / arm.folder) for arm in arms]
-    kept_settings = _kept_settings(arms, runs)
-    sizes = [_check(arm, run, kept_settings) for arm, run in zip(arms, runs, strict=True)]
+    kept = kept_settings([arm.experiment for arm in arms], runs)
+    sizes = [_check(arm, run, kept) for arm, run in zip(arms, runs, strict=True)]
     scoring = _scoring(sweep, arms, sizes)
     results = [current_result(run, arm.experiment, scoring) for arm, run in zip(arms, runs, strict=True)]
     rows = [
@@ -49,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
     logger.info("%s\n", listing)
 
     pending = [index for index, result in enumerate(results) if result is None]
-    jobs = [_job(arms[index], runs[index], scoring, kept_settings) for index in pending]
+    jobs = [_job(arms[index], runs[index], scoring, kept) for index in pending]
     failures = {}
     ended = run_jobs(jobs, workdir / "logs", sweep.slurm if options.slurm else None)
     with _interrupted_by_sigterm(), Run(workdir).locked(), contextlib.closing(ended):  # type: ignore[type-var]
@@ -84,26 +93,14 @@ def _interrupted_by_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _kept_settings(arms: Sequence[Arm], runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
-    """Each "auto" setting that a begun run has otherwise than a new one would. New runs follow it, to be fair."""
-    kept: dict[str, dict[str, Any]] = {}
-    for arm, run in zip(arms, runs, strict=True):
-        new = arm.experiment.continuing(None)
-        for part, description in vars(arm.experiment.continuing(run.begun())).items():
-            for name, value in vars(description).items():
-                if isinstance(value, str) and value != getattr(getattr(new, part), name):
-                    kept.setdefault(part, {}).setdefault(name, value)
-    return kept
-
-
-def _check(arm: Arm, run: Run, kept_settings: dict[str, dict[str, Any]]) -> _Sizes:
+def _check(arm: Arm, run: Run, kept: KeptSettings) -> _Sizes:
     """Everything that training would refuse, short of the devices."""
     if arm.experiment.training.checkpoint_folder:
         raise InputError("Training.checkpoint_folder is for one run, and a sweep's runs cannot share it.")
     if result_file(run).exists() and not run.manifest_file.exists():
         raise InputError(f"{run.folder} has a {result_file(run).name} and is no attnlab run. Choose another --workdir.")
     try:
-        plan = Plan.of(arm.experiment.continuing(run.begun() or kept_settings))
+        plan = Plan.of(arm.experiment if run.begun() else following(arm.experiment, kept), run)
         plan.require_same_run(run)
     except InputError as error:
         raise InputError(f"Arm {arm.name}: {error}") from error
@@ -142,12 +139,9 @@ def _foreseen_groups(arms: Sequence[Arm], runs: Sequence[Run]) -> list[str]:
     return [groups_in_words(conditions)] if disagreements(conditions) else []
 
 
-def _job(arm: Arm, run: Run, scoring: Scoring, kept_settings: dict[str, dict[str, Any]]) -> Job:
-    files = [
-        str(module.__file__) if "." not in module.__name__ and not hasattr(module, "__path__") else module.__name__
-        for module in arm.config.modules
-    ]
-    return Job(run.folder, arm.config.text(), files, dataclasses.asdict(scoring), kept_settings)
+def _job(arm: Arm, run: Run, scoring: Scoring, kept: KeptSettings) -> Job:
+    modules = list(map(import_name, arm.config.modules))
+    return Job(run.folder, arm.config.text(), modules, dataclasses.asdict(scoring), kept)
 
 
 def _state(arm: Arm, run: Run, result: Result | None) -> str:

@@ -4,27 +4,53 @@ Arms differ in what the sweep's grid says, and must not differ in anything else.
 facts that its config does not show. Two runs are comparable if they agree on each condition that both have.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from attnlab.evaluation.provenance import Record
+from attnlab.storage import user_code
+from attnlab.storage.descriptions import users_classes
 from attnlab.storage.runs import Run
 from attnlab.training.experiment import Experiment
 from attnlab.training.records import read_metrics
 
 type Conditions = dict[str, Any]
+type KeptSettings = dict[str, dict[str, Any]]  # by the part of an experiment, and the setting's name
+
+
+def kept_settings(experiments: Sequence[Experiment], runs: Sequence[Run]) -> KeptSettings:
+    """Each "auto" setting that a begun run has otherwise than a new one would."""
+    kept: KeptSettings = {}
+    for experiment, run in zip(experiments, runs, strict=True):
+        new = experiment.continuing(None)
+        for part, description in vars(experiment.continuing(run.begun())).items():
+            for name, value in vars(description).items():
+                if isinstance(value, str) and value != getattr(getattr(new, part), name):
+                    kept.setdefault(part, {}).setdefault(name, value)
+    return kept
+
+
+def following(experiment: Experiment, kept: KeptSettings) -> Experiment:
+    """A new run of a sweep takes those settings where its config leaves them open, to compare with the earlier runs."""
+    for part, values in kept.items():
+        description = getattr(experiment, part)
+        left_open = {name: value for name, value in values.items() if getattr(description, name) == "auto"}
+        experiment = dataclasses.replace(experiment, **{part: dataclasses.replace(description, **left_open)})
+    return experiment
 
 
 def training_record(run: Run, experiment: Experiment) -> Record:
     """How a run that has begun is trained, once it has reached the experiment's last step."""
     manifest = run.manifest()
+    start = manifest["start"]
     return {
         "steps": experiment.training.steps,
         "batch_size": experiment.training.batch_size,
         "dtype": manifest["model"]["dtype"],
-        "base": manifest["start"],
+        "base": start and {name: start[name] for name in ("name", "revision", "fingerprint")},
         "earlier_schedules": earlier_schedules(run, experiment),
     }
 
@@ -36,7 +62,8 @@ def earlier_schedules(run: Run, experiment: Experiment) -> list[Record]:
     earlier STEPS has None for that value.
     """
     optimizer = experiment.optimizer
-    lines = read_metrics(run)
+    saved_step = run.latest_step() or experiment.training.steps
+    lines = [line for line in read_metrics(run) if line["step"] <= saved_step]  # any later ones will be trained again
     steps = np.array([line["step"] for line in lines], int)
     rates = np.array([line["learning_rate"] for line in lines])
     candidates = list(run.manifest()["schedule_steps"] or [])
@@ -70,8 +97,10 @@ def result_conditions(experiment: Experiment, result: Record) -> Conditions:
         **training_conditions(experiment, result["training"]),
         "the text": result["text"]["fingerprint"],
         "the targets": (result["tokens"], result["heads"]["tokens"]),
-        **{f"the code of {name}": source for name, source in result["computed_from"]["sources"].items()},
     }
+    for name, kind in users_classes(experiment.model).items():
+        files = " and ".join(code.file for code in user_code.code_of(kind).values())
+        conditions[f"the code of {name} in {files}"] = result["computed_from"]["sources"][name]
     if counts := {each["tokens"] for each in result["extrapolation"] if "tokens" in each}:
         conditions["the targets of the longer contexts"] = counts
     # Where SEQ_LEN is an axis, so is the context.

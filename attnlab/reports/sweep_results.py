@@ -13,6 +13,8 @@ from attnlab.evaluation.evaluator import Evaluator
 from attnlab.evaluation.provenance import model_record
 from attnlab.reports.comparability import training_record
 from attnlab.reports.tables import to_json
+from attnlab.storage import user_code
+from attnlab.storage.descriptions import users_classes
 from attnlab.storage.runs import Run, replace_text
 from attnlab.training.experiment import Experiment
 from attnlab.training.records import read_metrics
@@ -58,8 +60,9 @@ def current_result(run: Run, experiment: Experiment, scoring: Scoring) -> Result
 def measure_run(run: Run, experiment: Experiment, scoring: Scoring) -> Result:
     model = run.on_host()
     tokenizer = run.tokenizer()
-    objective = experiment.objective
-    text = load_splits(experiment.data, objective, model.config, tokenizer).validation
+    continued = experiment.continuing(run.manifest())
+    objective = continued.objective
+    text = load_splits(continued.data, objective, model.config, tokenizer).validation
     evaluator = Evaluator(model, tokenizer, objective, mesh=experiment.training.mesh, record=model_record(run, model))
     lengths = [multiple * objective.seq_len for multiple in scoring.multiples]
     lines = read_metrics(run)
@@ -94,7 +97,7 @@ def _inputs(run: Run, experiment: Experiment, step: int, scoring: Scoring) -> di
         "seed": manifest["training"]["seed"],
         "tokenizer": manifest["tokenizer"]["fingerprint"],
         "base": manifest["start"] and manifest["start"]["fingerprint"],
-        "sources": manifest["sources"],
+        "sources": user_code.digests(users_classes(experiment.model)),  # as they are now, since that code scores
     }
 
 
