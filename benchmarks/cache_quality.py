@@ -13,8 +13,10 @@ import attnlab
 from attnlab.attention.cache.layers import CacheKind, Room
 from attnlab.data.corpus import load_corpus
 from attnlab.evaluation.losses import token_losses
+from attnlab.evaluation.provenance import text_record
 from attnlab.models import cached
 from attnlab.models.transformer import Transformer
+from attnlab.reports.captions import text_caption
 from attnlab.reports.tables import Table
 
 
@@ -36,17 +38,21 @@ def main() -> None:
     model, tokenizer = attnlab.load(options.model)
     corpus, length = load_corpus(attnlab.Data(options.data), tokenizer), options.seq_len
     whole = (int(corpus.offsets[-1]) - 1) // length
+    if not whole:
+        parser.error(f"{corpus.name} is shorter than one window of {length:,} tokens.")
     firsts = np.linspace(0, whole, min(options.windows or whole, whole), endpoint=False, dtype=int) * length
     rows = []
     for kind in ("plain", "fp8"):
         losses = [mean_loss(model, corpus.take(first + np.arange(length + 1)), kind) for first in firsts]
+        if not np.isfinite(losses).all():
+            raise SystemExit(f"With the {kind} cache, the loss is not finite.")
         layers = cached.new_cache(model, Room(jnp.zeros((1, 1), int), length, kind)).layers
         size = sum(each.nbytes for layer in layers for each in jax.tree.leaves(layer.rows))
         in_bfloat16 = sum(4 * layer.rows.k.size for layer in layers)
         rows.append([kind, float(np.exp(np.mean(losses))), size // length, size / in_bfloat16])
-    print(
-        Table(f"{len(firsts) * length:,} tokens", ["cache", "perplexity", "bytes a token", "of bfloat16"], rows).text()
-    )
+    title = f"{options.model} on {len(firsts):,} windows of {length:,} tokens"
+    header = ["cache", "perplexity", "bytes a token", "of bfloat16"]
+    print(Table(title, header, rows, text_caption(text_record(corpus))).text())
 
 
 if __name__ == "__main__":

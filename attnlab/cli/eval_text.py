@@ -1,6 +1,7 @@
 """Which text `attnlab eval` scores. It is never the run's training text, unless --data names that."""
 
 import copy
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,15 +9,16 @@ from attnlab.cli.config import Config
 from attnlab.cli.gin_files import Binding
 from attnlab.data.corpus import Corpus, Pairs
 from attnlab.data.loading import Objective, Text, load_splits, load_whole
-from attnlab.data.sources import Data
+from attnlab.data.sources import Data, Source
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
-from attnlab.models.config import Model, as_tuple
+from attnlab.models.config import Model
 from attnlab.storage.descriptions import rebuild
 from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
 
 _NAMING_A_VALIDATION_TEXT = ("validation_source", "validation_split")
+_SPLITS = ("split", *_NAMING_A_VALIDATION_TEXT)
 _HOLDING_OUT = ("validation_share", "splitting")
 _HOW_TO_NAME_A_TEXT = "Name the text to score with --data, Data.validation_source or Data.validation_split."
 
@@ -37,7 +39,11 @@ def choose_text(stored: StoredModel, config: Config, has_data_flag: bool) -> Tex
     flags = {each.parameter: each for each in config.statements if each.from_flag and each.name == "Data"}
     if data.tokenizer != trained_on.tokenizer:
         raise InputError("A trained model keeps its tokenizer: Data.tokenizer cannot be set here.")
+    if has_data_flag:  # the run's own splits say nothing about another source
+        data = dataclasses.replace(data, **{name: None for name in _SPLITS if name not in flags})  # type: ignore[arg-type]
     naming = [flags[name] for name in _NAMING_A_VALIDATION_TEXT if name in flags and getattr(data, name) is not None]
+    if naming or has_data_flag:  # a named text is read in the same way for every model, however old its run
+        data = dataclasses.replace(data, splitting="auto")
     if naming:
         if (validation := data.validation()) is None:
             raise InputError(f"{naming[0].origin}: the data has no such split. {_HOW_TO_NAME_A_TEXT}")
@@ -57,7 +63,8 @@ def load_text(
 ) -> Text:
     if choice.is_whole:
         text = load_whole(choice.data, model, tokenizer)
-        return _marked_as_trained_on(text) if _overlaps_training_source(choice.data, stored) else text
+        is_trained_on = _overlaps_training_source(choice.data, stored, paired=isinstance(text, Pairs))
+        return _marked_as_trained_on(text) if is_trained_on else text
     splits = load_splits(choice.data, objective, model, tokenizer)
     if isinstance(stored, Run) and splits.fingerprint != stored.manifest()["data_fingerprint"]:
         changed = [
@@ -82,14 +89,22 @@ def _whole(data: Data, flags: dict[str, Binding]) -> TextChoice:
     return TextChoice(data, is_whole=True)
 
 
-def _overlaps_training_source(data: Data, stored: StoredModel) -> bool:
-    """By name alone, since the training text may be large, or on another machine."""
-    trained_on = _trained_on(stored)
-    validation = trained_on.validation()
-    if data.split != trained_on.split or (validation and validation.source == data.anchored().source):
+def _overlaps_training_source(data: Data, stored: StoredModel, paired: bool) -> bool:
+    """Whether they share a file or a split of a Hub data set. It reads neither, since the training text may be large."""
+    if not isinstance(stored, Run) or stored.manifest()["objective"]["task"] is not None:
         return False
-    scored, trained = ([Path(name) for name in as_tuple(each.anchored().source) if name] for each in (data, trained_on))
-    return any(ours.is_relative_to(theirs) or theirs.is_relative_to(ours) for ours in scored for theirs in trained)
+    trained_on = _trained_on(stored)
+    try:
+        training = Source(trained_on, paired)
+        if (validation := trained_on.validation()) and not trained_on.as_format_1:
+            training.leave_out(Source(validation, paired, held_out=True).files)
+    except InputError:  # it is not on this machine
+        return False
+    scored = Source(data.anchored(), paired, held_out=True)
+    ours, theirs = (
+        {part.resolve() if isinstance(part, Path) else part for part in each.parts} for each in (scored, training)
+    )
+    return not ours.isdisjoint(theirs)
 
 
 def _marked_as_trained_on(text: Corpus | Pairs) -> Corpus | Pairs:
