@@ -363,6 +363,7 @@ def test_flags_change_the_attention_but_never_the_weights(finished, capsys):
     for flag, cause in (
         ("--set=Model.width=32", "other weights"),
         ("--set=STEPS=3", "nothing in this run reads"),
+        ("--set=Model.shape=encoder", "Model.shape cannot be set"),
         ("--stride=99", "1 to 32"),
     ):
         assert main(["eval", f"--model={finished}", flag]) == 1 and cause in capsys.readouterr().err

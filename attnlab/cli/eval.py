@@ -46,6 +46,8 @@ MIN_TASK_EXAMPLES = 4
 def run(options: argparse.Namespace) -> None:
     join_hosts(options)
     stored, model, config = open_stored(options)
+    if model.shape != stored.model_config().shape:
+        raise InputError("A trained model is scored on its own objective: Model.shape cannot be set here.")
     choice = choose_text(stored, config, has_data_flag=bool(options.data))
     mesh = config.setting("Training", "mesh")
     config.require_flags_read()

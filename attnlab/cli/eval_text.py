@@ -90,7 +90,7 @@ def _whole(data: Data, flags: dict[str, Binding]) -> TextChoice:
 
 
 def _overlaps_training_source(data: Data, stored: StoredModel, paired: bool) -> bool:
-    """Whether they share a file or a split of a Hub data set. It reads neither, since the training text may be large."""
+    """Whether they share a file or a Hub data set's split. It reads neither, since the training text may be large."""
     if not isinstance(stored, Run) or stored.manifest()["objective"]["task"] is not None:
         return False
     trained_on = _trained_on(stored)
