@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 from unittest import mock
@@ -28,11 +29,13 @@ from attnlab.data.tokenizers import load_tokenizer
 from attnlab.data.writer import RECORD
 from attnlab.evaluation import reach
 from attnlab.evaluation.evaluator import Evaluator
+from attnlab.evaluation.provenance import trained_length
 from attnlab.evaluation.rope_scaling import stretched
 from attnlab.evaluation.scores import Scores, real_contexts
 from attnlab.models.positions import LinearScaling, Llama3Scaling, YarnScaling
 from attnlab.reports.captions import text_caption
 from attnlab.reports.output import replace_output
+from attnlab.storage.runs import Run
 
 BYTES = load_tokenizer("bytes")
 TEXTS = [
@@ -330,6 +333,14 @@ def test_a_models_own_scaling_is_extended_and_never_replaced(name, own, length, 
         stretched(model, "yarn" if name == "linear" else "linear", 64, length)
 
 
+def test_a_tuned_run_has_been_trained_on_its_bases_length_too(copy):
+    manifest = json.loads((copy / "model.json").read_bytes())
+    manifest["model"]["max_length"] = 8192
+    for start, expected in ((None, 32), ({"name": "format 1"}, 8192), ({"trained_length": 16}, 32)):
+        (copy / "model.json").write_text(json.dumps(manifest | {"start": start}))
+        assert trained_length(Run(copy)) == expected
+
+
 def test_a_text_that_leaks_or_is_lost_says_so():
     record = {"name": "v.txt", "fingerprint": "0", "shared_with_training": 0.25, "lost_share": 0.0004}
     caption = " ".join(text_caption(record))
@@ -351,7 +362,7 @@ def test_output_loses_nothing_of_the_users_and_leaves_nothing_stale(tmp_path_fac
                 (folder / name).write_bytes(content)
                 users[content] = name
             continue
-        replace_output(folder, contents, ["a", "b", "sub/c"])
+        replace_output(folder, "eval", contents, ["a", "b", "sub/c"])
         files = {str(path.relative_to(folder)): content for path, content in snapshot(folder).items()}
         assert {name: content for name, content in files.items() if name[0] not in ".r"} == contents
         assert {content for name, content in files.items() if name.startswith("replaced-")} == set(users)
@@ -377,9 +388,9 @@ def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
         "Recall.pairs=1",
         "SEQ_LEN=12",
         "BATCH_SIZE=32",
-        "STEPS=200",
-        "CHECKPOINT_EVERY=200",
-        "LOG_EVERY=200",
+        "STEPS=120",
+        "CHECKPOINT_EVERY=120",
+        "LOG_EVERY=120",
         "Model.width=32",
     )
     assert train(flags, tmp_path / "run", *bindings) == 0

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from browser import browser, page  # noqa: F401
@@ -227,6 +228,14 @@ def test_a_result_is_kept_or_redone_by_what_it_was_computed_from(good_arm, copy,
     assert results(copy)[0]["bits_per_byte"] == expected["bits_per_byte"] and results(copy)[0]["device"] == "an H100"
 
 
+@pytest.mark.usefixtures("without_plots")
+def test_a_run_whose_scores_are_not_finite_fails_the_sweep(good_arm, copy, monkeypatch):
+    sound = Run.weights
+    monkeypatch.setattr(Run, "weights", lambda run: jax.tree.map(lambda x: x * np.nan, sound(run)))
+    status, log = sweep(good_arm, copy, *sets("Sweep.seeds=[0]", "Sweep.sample_tokens=64"))
+    assert status == 1 and "loss is not finite" in log and table(copy)[0]["seeds"] == "0"
+
+
 def test_a_sweep_says_beforehand_that_raising_steps_parts_its_runs(good_arm, copy, capsys):
     def notice(*bindings):
         assert main(["sweep", *good_arm, f"--workdir={copy}", "--dry-run", *sets("STEPS=80", *bindings)]) == 0
@@ -421,8 +430,6 @@ def test_each_gpu_runs_one_job_at_a_time(tmp_path, monkeypatch):
 
 def test_a_job_that_fails_in_tracing_shows_the_cause_and_saves_the_whole_error(tmp_path, monkeypatch):
     def job():
-        import jax
-
         jax.jit(lambda x: x @ x.reshape(1, 3))(np.ones(3))
 
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

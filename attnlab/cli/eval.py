@@ -92,7 +92,7 @@ def run(options: argparse.Namespace) -> None:
     print(to_json(results) if options.json else report.as_text(results))
     if options.plots:
         plots = {f"{name}.png": to_png(figure) for name, figure in report.figures(results).items()}
-        replace_output(Path(options.plots), plots, [f"{name}.png" for name in report.FIGURES])
+        replace_output(Path(options.plots), "eval", plots, [f"{name}.png" for name in report.FIGURES])
 
 
 def _objective(options: argparse.Namespace, stored: StoredModel, model: Model) -> Objective:

@@ -64,12 +64,12 @@ def run(options: argparse.Namespace) -> int:
     with _interrupted_by_sigterm(), Run(workdir).locked(), contextlib.closing(ended):  # type: ignore[type-var]
         for count, (place, failure) in enumerate(ended, 1):
             index = pending[place]
-            if failure is None:
-                results[index] = result = read_result(runs[index])
+            if failure is None and (result := read_result(runs[index])):
+                results[index] = result
                 outcome = f"{result['bits_per_byte']:.3f} bits per byte"
             else:
-                failures[index] = failure
-                outcome = f"FAILED: {failure}"
+                failures[index] = failure or f"It left no {result_file(runs[index])}."
+                outcome = f"FAILED: {failures[index]}"
             logger.info("[%d/%d] %s, seed %d: %s", count, len(pending), arms[index].name, arms[index].seed, outcome)
         outcomes = [_outcome(arm, results[index], failures.get(index)) for index, arm in enumerate(arms)]
         print(write_report(workdir, outcomes))

@@ -28,13 +28,16 @@ def model_record(stored: StoredModel, model: Transformer, changes: Sequence[str]
 
 
 def trained_length(stored: StoredModel) -> int:
-    """The longest context that the weights have been trained on. A tuned run inherits its base's `max_length`."""
-    inherited = stored.model_config().max_length
+    """The longest context that the weights have been trained on, in this run or in the model that it started from."""
+    max_length = stored.model_config().max_length
     if not isinstance(stored, Run):
-        return inherited
+        return max_length
     manifest = stored.manifest()
     own = manifest["objective"]["seq_len"]
-    return max(own, inherited) if manifest["start"] else own
+    if manifest["start"] is None:
+        return own
+    # A run of format 1 did not record its base's length, but it inherited the base's `max_length`.
+    return max(own, manifest["start"].get("trained_length", max_length))
 
 
 def text_record(text: Corpus | Pairs) -> Record:

@@ -105,7 +105,7 @@ def _extrapolation_table(results: dict[str, Any]) -> Table:
         else:
             cells = [each[name] for name in ("bits_per_byte", "perplexity", "entropy_bits", "tokens")]
             cells.append(context_range([each]))
-        rows.append([each["context"], f"{each['multiple']:g}x", *cells])
+        rows.append([each["context"], f"{each['multiple']:.3g}x", *cells])
     caption = [model_caption(results["model"]), *text_caption(results["text"]), *_notes_by_length(lengths)]
     return Table("The same targets, with more context", header, rows, caption)
 

@@ -13,16 +13,20 @@ from attnlab.storage.runs import replace_text
 
 logger = logging.getLogger(__name__)
 
-LEDGER = ".attnlab-output.json"  # the hash of each file that the last report wrote
+
+def ledger_file(folder: Path, command: str) -> Path:
+    """It holds the hash of each file that the command last wrote in that folder."""
+    return folder / f".attnlab-{command}.json"
 
 
-def replace_output(folder: Path, files: Mapping[str, bytes], other_names: Iterable[str] = ()) -> None:
-    """Writes `files`, and removes what the last report wrote. Names are relative to the folder.
+def replace_output(folder: Path, command: str, files: Mapping[str, bytes], other_names: Iterable[str] = ()) -> None:
+    """Writes `files`, and removes what the command's last report wrote. Names are relative to the folder.
 
     `other_names` are those that a report of this kind may also have. A file of any of these names that is not exactly
     as a report left it may hold the user's work, so it is moved into a new subfolder and never deleted.
     """
-    written = _read_ledger(folder)
+    ledger = ledger_file(folder, command)
+    written = _read_ledger(ledger)
     in_the_way = []
     for name in sorted({*files, *other_names, *written}):
         path = folder / name
@@ -32,16 +36,16 @@ def replace_output(folder: Path, files: Mapping[str, bytes], other_names: Iterab
             in_the_way.append(name)
     if in_the_way:
         _set_aside(folder, in_the_way)
-    replace_text(folder / LEDGER, json.dumps({name: _hash(content) for name, content in files.items()}, indent=2))
+    replace_text(ledger, json.dumps({name: _hash(content) for name, content in files.items()}, indent=2))
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
-def _read_ledger(folder: Path) -> dict[str, str]:
+def _read_ledger(ledger: Path) -> dict[str, str]:
     """A ledger that is damaged vouches for nothing, and none reaches outside its folder."""
     try:
-        hashes = dict(json.loads((folder / LEDGER).read_bytes()))
+        hashes = dict(json.loads(ledger.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         return {}
     return {name: digest for name, digest in hashes.items() if not (Path(name).anchor or ".." in Path(name).parts)}
@@ -53,7 +57,7 @@ def _set_aside(folder: Path, names: list[str]) -> None:
     for name in names:
         (aside / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).rename(aside / name)
-    logger.warning("Moved %s to %s, as they may hold your work.", ", ".join(names), aside)
+    logger.warning("Kept what may be your work, by moving it to %s: %s.", aside, ", ".join(names))
 
 
 def _hash(content: bytes) -> str:

@@ -15,7 +15,7 @@ from attnlab.errors import InputError
 from attnlab.pictures import Curve, curves, to_png
 from attnlab.reports.comparability import Conditions, comparable_groups, disagreements
 from attnlab.reports.evaluation import length_curve, position_curve, profile_curve
-from attnlab.reports.output import LEDGER, replace_output
+from attnlab.reports.output import ledger_file, replace_output
 from attnlab.reports.sweep_results import Result
 from attnlab.reports.sweep_tables import MEASURES, Arms, known_mean, mean_and_spread, result_tables, spreadsheet
 from attnlab.reports.tables import Table, escape_markdown
@@ -56,7 +56,7 @@ img {{ width: 580px; max-width: 100%; margin-top: 1.5em }}
 def require_room(folder: Path) -> None:
     """Refuses a folder that holds no sweep yet, and has files of the user's where the report would go."""
     taken = [name for name in _FOLDERS if (folder / name).exists() and not (folder / name).is_dir()]
-    if not (folder / LEDGER).exists() and not any(folder.glob("*/seed_*/model.json")):
+    if not ledger_file(folder, "sweep").exists() and not any(folder.glob("*/seed_*/model.json")):
         taken += [name for name in _FILES if (folder / name).exists()]
     if taken:
         raise InputError(f"{folder} has its own {taken[0]}, which a sweep would replace. Choose another --workdir.")
@@ -93,7 +93,7 @@ def write_report(folder: Path, outcomes: Sequence[Outcome]) -> str:
         "results.csv": spreadsheet(grouped_arms).csv(),
     }
     files = {name: text.encode() for name, text in texts.items()}
-    replace_output(folder, files | {f"plots/{name}.png": png for name, png in plots.items()}, _FILES)
+    replace_output(folder, "sweep", files | {f"plots/{name}.png": png for name, png in plots.items()}, _FILES)
     _write_hparams(folder / "hparams", groups)
     return "\n\n".join([note, *(table.text() for table in tables)])
 

@@ -111,7 +111,7 @@ def _context_table(arms: Arms, measure: str, title_suffix: str) -> Table:
 
     def heading(context: int) -> str:
         multiples = {entry["multiple"] for entry in at(context, results)}
-        return f"{context:,} ({multiples.pop():g}x)" if len(multiples) == 1 else f"{context:,}"
+        return f"{context:,} ({multiples.pop():.3g}x)" if len(multiples) == 1 else f"{context:,}"
 
     places = MEASURES[measure].places
     rows = [
