@@ -48,7 +48,7 @@ class Scores:
 
     def require_finite(self, setting: str) -> None:
         """`setting` begins the message, and says where the scores were taken."""
-        values = {"loss": [self.loss], "perplexity": [self.perplexity], **self.heads}
+        values: dict[str, Any] = {"loss": [self.loss], "perplexity": [self.perplexity], **self.heads}
         for name, arrays in values.items():
             if not all(np.isfinite(array).all() for array in arrays):
                 raise NonFiniteError(
