@@ -1,5 +1,6 @@
 """The public attention functions."""
 
+import functools
 from typing import Any, Literal, NamedTuple, overload
 
 import jax
@@ -10,20 +11,24 @@ from attnlab.attention import reference, selection
 from attnlab.attention.backends import REFERENCE, Backend, BackendName
 from attnlab.attention.backends.base import MAX_ELEMENTS
 from attnlab.attention.call import Call, prepare
+from attnlab.attention.devices import device_of
 from attnlab.attention.distributed import on_each_device
+from attnlab.attention.doctor.kinds import CallKind
 from attnlab.attention.patterns import Pattern
 from attnlab.errors import InputError
-from attnlab.kernels.problem import Result
+from attnlab.kernels.problem import Result, SplitLse
 
 
 class Stats(NamedTuple):
-    """From the same pass as the output. They carry no gradient."""
+    """From the same pass as the output. The entropy and the log-sum-exp have gradients, as the output has."""
 
     entropy: Float[Array, "batch heads queries"]  # bits
     lse: Float[Array, "batch heads queries"]  # log2 of the softmax's sum
     visible: Int[Array, "batch queries"]  # how many keys the pattern shows each query
     observed: Any = None  # in a model, what its probe returned
     backend: Backend | None = None  # in a model, the one that ran
+    # With a bias or a score_mod: what `lse` lost in being rounded to float32. Near -1e9, that is log2 of the whole sum.
+    lse_remainder: Float[Array, "batch heads queries"] | None = None
 
     @property
     def entropy_share(self) -> Float[Array, "batch heads queries"]:
@@ -69,13 +74,16 @@ def attend(
 
 @jax.jit(static_argnums=(1, 2))
 def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
+    vetting = functools.partial(selection.for_entropy_gradient, CallKind.of(call), device_of(call.q))
+
     def run(call: Call) -> Result:
         if max(call.q.size, call.k.size) > MAX_ELEMENTS:
             raise InputError(f"q {call.q.shape} or k {call.k.shape} has over {MAX_ELEMENTS:,} elements on one device.")
-        return backend.attend(call, entropy)
+        return backend.attend(call, entropy, vetting)
 
     out, lse, bits = run(call) if backend == REFERENCE else on_each_device(run, call)  # XLA shards the reference
-    return out, jax.lax.stop_gradient(Stats(bits, lse, call.visible()))
+    lse, remainder = SplitLse.parts_of(lse)
+    return out, Stats(bits, lse, call.visible(), lse_remainder=jax.lax.stop_gradient(remainder))
 
 
 def attention_weights(

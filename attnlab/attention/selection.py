@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import filelock
 import jax
 
 from attnlab.attention import backends
 from attnlab.attention.backends import REFERENCE, XLA, Backend, BackendName
+from attnlab.attention.backends.base import KernelBackend
 from attnlab.attention.call import Call
 from attnlab.attention.devices import HOPPER, Device, device_of
 from attnlab.attention.doctor import examining, verdicts
@@ -83,6 +84,23 @@ def choose(requested: BackendName | Backend, call: Call, exact_entropy: bool = T
         raise InputError(f"No {requested!r} backend has passed on {device.name} for this call. {failures} {advice}")
     fallback = next((backend for backend in ranking if backend in fallbacks), XLA)
     return chosen.bound_to(device, fallback.bound_to(device, XLA))
+
+
+def for_entropy_gradient(kind: CallKind, device: Device, chosen: KernelBackend) -> KernelBackend:
+    """The backend to take a gradient through the entropy, for which a kernel's backward pass is another program.
+
+    Few calls need it, so it is checked only when one does. If `chosen` has not passed, its default tuning is next.
+    """
+    if device.ordinal is None or chosen == XLA:
+        return chosen
+    checks = examining.checks_for(dataclasses.replace(kind, entropy_gradient=True), device)
+    by_label = {check.backend.label: check for check in checks}
+    if chosen.label not in by_label:  # a caller's own backend, or one that is being interpreted
+        return chosen
+    for label in (chosen.label, chosen.name):
+        if label in by_label and _ranking((by_label[label],)):
+            return cast(KernelBackend, by_label[label].backend.bound_to(device, XLA))
+    return XLA
 
 
 def needed_checks(requested: BackendName, call: Call) -> tuple[Check, ...]:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 from attnlab.kernels import softmax
 from attnlab.kernels.problem import Result
 from attnlab.kernels.scoring import Scoring
-from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
+from attnlab.kernels.softmax import HIDDEN
 from attnlab.kernels.tiling import product
 from attnlab.kernels.top_k import best
 
@@ -29,11 +29,13 @@ def attend(
         query_position[:, None],
         key_positions[:, None],
     )
-    scores = jnp.where(seen[:, None], jnp.maximum(scoring.modify(scores * scoring.scale, *where), HIDDEN), HIDDEN)
+    scores = jnp.where(
+        seen[:, None], scoring.modify(jnp.where(seen[:, None], scores, 0.0) * scoring.scale, *where), HIDDEN
+    )
     if keep is not None and keep < keys:
         top, index = best(scores, keep)
         scores = jnp.put_along_axis(jnp.full_like(scores, HIDDEN), index, top, axis=-1, inplace=False)
-    p, _, sums = softmax.step(Sums.empty(jnp.zeros((batch, heads))), scores, LOG2_E, entropy=True)
+    p, sums = softmax.only_step(softmax.in_base_two(scores))
     out = product("bgsk,bgkd->bgsd", p.astype(v.dtype).reshape(batch, kv_heads, -1, keys), v)
     out, lse, bits = softmax.finish(sums, out.reshape(batch, heads, dim))
     return Result(out[:, None].astype(q.dtype), lse[..., None], bits[..., None])

@@ -1,8 +1,8 @@
 """What a kernel is given and what it returns."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -40,10 +40,35 @@ class Problem:
         )
 
 
+class SplitLse(NamedTuple):
+    """A log-sum-exp as the sum of two floats, for scores that are not plain.
+
+    A bias or a score_mod may add -1e9 to all of a query's scores. A float32 of that size has no room for the logarithm
+    of the softmax's sum, without which weights can be neither merged nor recomputed.
+    """
+
+    rounded: Float[Array, "*queries"]
+    remainder: Float[Array, "*queries"]  # what the rounding lost. It has no gradient
+
+    @classmethod
+    def parts_of(cls, lse: "Lse") -> tuple[Array, Array | None]:
+        """The rounded value, and the remainder if there is one."""
+        return lse if isinstance(lse, cls) else (lse, None)
+
+
+type Lse = Any  # Float[Array, "batch heads queries"], or a SplitLse of two such arrays
+
+
 class Result(NamedTuple):
     out: Float[Array, "batch queries heads dim"]
-    lse: Float[Array, "batch heads queries"]  # log2 of the softmax's sum
+    lse: Lse  # log2 of the softmax's sum. A kernel splits it unless the scores are plain
     entropy: Float[Array, "batch heads queries"]  # bits
+
+    @classmethod
+    def of_leaves(cls, out: Array, statistics: Sequence[Array]) -> "Result":
+        """From a fused kernel's outputs: the one or two parts of the log-sum-exp, and then the entropy."""
+        *lse, entropy = statistics
+        return cls(out, lse[0] if len(lse) == 1 else SplitLse(*lse), entropy)
 
 
 class Upstream(NamedTuple):
@@ -51,8 +76,14 @@ class Upstream(NamedTuple):
 
     d_out: Float[Array, "batch queries heads dim"]
     lse: Float[Array, "batch heads queries"]
-    delta: Float[Array, "batch heads queries"]  # the dot product of the output and its gradient
+    delta: Float[Array, "batch heads queries"]  # the terms of the score gradient that all of a query's keys share
     out: Float[Array, "batch queries heads dim"] | None = None  # for cuDNN, which works out `delta` by itself
+    d_entropy: Float[Array, "batch heads queries"] | None = None  # None unless the entropy is differentiated
+
+    @property
+    def per_query(self) -> tuple[Float[Array, "batch heads queries"], ...]:
+        """The log-sum-exp, and then the last arguments of `softmax.score_gradient`."""
+        return (self.lse, self.delta) if self.d_entropy is None else (self.lse, self.delta, self.d_entropy)
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """To sum gradients in. They seem to depend on `delta`, or XLA would make every layer's at once."""
@@ -60,12 +91,15 @@ class Upstream(NamedTuple):
 
     def folded(self, like_queries: Callable[[Array], Array], like_lse: Callable[[Array], Array]) -> "Upstream":
         """With each array rearranged by the function for its shape."""
-        out = None if self.out is None else like_queries(self.out)
-        return Upstream(like_queries(self.d_out), like_lse(self.lse), like_lse(self.delta), out)
+        lse, delta, d_entropy = jax.tree.map(like_lse, (self.lse, self.delta, self.d_entropy))
+        out, d_out = jax.tree.map(like_queries, (self.out, self.d_out))
+        return Upstream(d_out, lse, delta, out, d_entropy)
 
     def padded(self, queries: int, dim: int = 1) -> "Upstream":
-        rows = (pad_to_multiples(x, 1, 1, queries) for x in (self.lse, self.delta))
-        return Upstream(pad_to_multiples(self.d_out, 1, queries, 1, dim), *rows)
+        """For our own kernels, which do not read `out`."""
+        return self._replace(out=None).folded(
+            lambda x: pad_to_multiples(x, 1, queries, 1, dim), lambda x: pad_to_multiples(x, 1, 1, queries)
+        )
 
 
 class Gradients(NamedTuple):

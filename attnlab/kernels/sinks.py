@@ -57,8 +57,8 @@ class SpreadSinks:
             query_positions=_in_chunks(problem.query_positions.mT).mT,
             key_positions=copies(problem.key_positions.mT).mT,
         )
-        lse, delta = (_in_chunks(x.mT).mT for x in (upstream.lse, upstream.delta))
-        gradients = self.kernel.backward(chunked, Upstream(_in_chunks(upstream.d_out), lse, delta))
+        upstream = upstream._replace(out=None).folded(_in_chunks, lambda x: _in_chunks(x.mT).mT)
+        gradients = self.kernel.backward(chunked, upstream)
         dq = gradients.q.reshape(batch, -1, *problem.q.shape[2:])[:, :queries]
         return Gradients(dq, summed(gradients.k, problem.k), summed(gradients.v, problem.v))
 

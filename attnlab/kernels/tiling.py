@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.kernels.blocks import key_blocks
-from attnlab.kernels.problem import Problem, Result, pad_to_multiples
-from attnlab.kernels.softmax import HIDDEN
+from attnlab.kernels.problem import Lse, Problem, Result, pad_to_multiples
+from attnlab.kernels.softmax import HIDDEN, LOG2_E, in_base_two
 
 
 class Sizes(NamedTuple):
@@ -94,8 +94,8 @@ class Tiling:
     def unbundle(self, x: Float[Array, "bundles tiles share*tile dim"]) -> Float[Array, "batch queries heads dim"]:
         return self.join(x.reshape(-1, *x.shape[2:]), self.problem.q)
 
-    def unbundle_result(self, out: Float[Array, "bundles tiles share*tile dim"], *per_query: Array) -> Result:
-        return Result(self.unbundle(out), *(self.unbundle(x[..., None])[..., 0].mT for x in per_query))
+    def unbundle_result(self, out: Float[Array, "bundles tiles share*tile dim"], lse: Lse, bits: Array) -> Result:
+        return Result(self.unbundle(out), *jax.tree.map(lambda x: self.unbundle(x[..., None])[..., 0].mT, (lse, bits)))
 
     def _in_bundles(self, x: Array) -> Array:
         return pad_to_multiples(x, self.sizes.tiles).reshape(-1, self.sizes.tiles, *x.shape[1:])
@@ -127,13 +127,18 @@ class Tiling:
     def dot_products(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
         return product("tqd,tkd->tqk", bundle.q, self.k[self.blocks(bundle, step)])
 
-    def scores(self, bundle: Bundle, step: Array) -> tuple[Float[Array, "tiles share*tile block"], float]:
-        """A step's masked scores, and the positive factor that is still to be applied to them."""
+    def scores(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
+        """A step's masked scores. Plain ones are not yet scaled."""
         scoring, scores = self.problem.scoring, self.dot_products(bundle, step)
         if not scoring.is_plain:
             modified = scoring.modify(self.split_heads(scores) * scoring.scale, *self.indices(bundle, step))
-            scores = jnp.maximum(modified, HIDDEN).reshape(scores.shape)
-        return jnp.where(self.mask(bundle, step), scores, HIDDEN), scoring.scale if scoring.is_plain else 1.0
+            scores = modified.reshape(scores.shape)
+        return jnp.where(self.mask(bundle, step), scores, HIDDEN)
+
+    def scores_and_gain(self, bundle: Bundle, step: Array) -> tuple[Float[Array, "tiles share*tile block"], float]:
+        """As `softmax.step` takes them: their product is in base 2."""
+        scoring, scores = self.problem.scoring, self.scores(bundle, step)
+        return (scores, scoring.scale * LOG2_E) if scoring.is_plain else (in_base_two(scores), 1.0)
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:

@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Problem, Result
-from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
+from attnlab.kernels.problem import Lse, Problem, Result
+from attnlab.kernels.softmax import HIDDEN
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling, product
 
 _BLOCK = 2048  # selecting costs least per key when a block is much longer than k
@@ -40,23 +40,23 @@ class Selection:
 
 
 def attend(problem: Problem, keep: int) -> Result:
-    """Differentiable as it stands."""
+    """Ordinary autodiff applies to the output and the statistics. The selected indices get no gradient."""
     selection, dtype = Selection(problem, keep), problem.v.dtype
 
     @jax.checkpoint
-    def attend_bundle(inputs: tuple[Bundle, Chosen]) -> tuple[Array, Array, Array]:
+    def attend_bundle(inputs: tuple[Bundle, Chosen]) -> tuple[Array, Lse, Array]:
         scores, _ = selection.scores(*inputs)
-        p, _, sums = softmax.step(Sums.empty(jnp.zeros(scores.shape[:2])), scores, LOG2_E, entropy=True)
+        p, sums = softmax.only_step(softmax.in_base_two(scores))
         out = product("tqk,tqkd->tqd", p.astype(dtype), selection.gather(selection.v, *inputs))
-        out, lse, bits = softmax.finish(sums, out)
-        return out.astype(dtype), lax.stop_gradient(lse), lax.stop_gradient(bits)
+        out, lse, bits = softmax.finish(sums, out, split=not problem.scoring.is_plain)
+        return out.astype(dtype), lse, bits
 
     return selection.tiling.unbundle_result(*lax.map(attend_bundle, (selection.tiling.bundles, selection.chosen)))
 
 
 def _select(tiling: Tiling, bundle: Bundle, keep: int) -> Chosen:
     def visit(step: Array, so_far: tuple[Array, Chosen]) -> tuple[Array, Chosen]:
-        scores, keys = _shortlist(tiling.scores(bundle, step)[0], keep)
+        scores, keys = _shortlist(tiling.scores(bundle, step), keep)
         scores, keys = (
             jnp.concatenate(x, -1) for x in zip(so_far, (scores, keys + tiling.first_key(bundle, step)), strict=True)
         )

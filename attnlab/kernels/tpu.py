@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float
 from attnlab.kernels import softmax
 from attnlab.kernels.blocks import Visits, key_blocks, query_blocks
 from attnlab.kernels.problem import Gradients, Problem, Result, Upstream, crop_like
-from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums, per_row
+from attnlab.kernels.softmax import HIDDEN, Sums, per_row
 
 type Ref = Any
 
@@ -53,52 +53,59 @@ class Step(NamedTuple):
             s, slope = jax.jvp(lambda s: score_mod.on_tile(s, *where), (s,), (jnp.ones_like(s),))
         key = self.first_key + lax.broadcasted_iota(jnp.int32, s.shape, 1)
         seen: Bool[Array, "queries keys"] = (key >= start[...]) & (key < end[...])
-        return jnp.where(seen, jnp.maximum(s * LOG2_E, HIDDEN), HIDDEN), slope
+        return jnp.where(seen, softmax.in_base_two(s), HIDDEN), slope
 
-    def gradients(self, d_out: Ref, lse: Ref, delta: Ref) -> tuple[Array, Array]:
-        """The weights, and the gradient of the dot products."""
+    def gradients(self, d_out: Ref, lse: Ref, *terms: Ref) -> tuple[Array, Array]:
+        """The weights, and the gradient of the dot products. After `d_out` comes `Upstream.per_query`."""
         s, slope = self.scores()
-        p = jnp.exp2(s - lse[...])
-        ds = p * (_product(d_out[...], self.blocks.v[...], 1, 1) - delta[...]) * self.problem.scoring.scale
+        log_p = s - lse[...]
+        p = jnp.exp2(log_p)
+        dp = _product(d_out[...], self.blocks.v[...], 1, 1)
+        ds = softmax.score_gradient(p, log_p, dp, *(term[...] for term in terms)) * self.problem.scoring.scale
         ds = ds if slope is None else jnp.where(p > 0, ds * slope, 0.0)  # a hidden score's slope may be NaN
         return p.astype(d_out.dtype), ds.astype(d_out.dtype)
 
 
 def forward(problem: Problem, entropy: bool) -> Result:
     walk = Walk(problem, by_query=True)
+    split = not problem.scoring.is_plain
 
     def begin(out: Ref, *sums: Ref) -> None:
         out[...] = jnp.zeros_like(out)
         for ref, value in zip(sums, (softmax.FLOOR, 0.0, 0.0), strict=True):
             ref[...] = jnp.full_like(ref, value)
 
-    def visit(step: Step, out: Ref, *refs: Ref) -> None:
+    def visit(step: Step, _: Sequence[Ref], out: Ref, *refs: Ref) -> None:
         p, fade, sums = softmax.step(Sums(*(ref[...][:, 0] for ref in refs)), step.scores()[0], 1.0, entropy)
         out[...] = out[...] * per_row(fade, out) + _product(p.astype(problem.v.dtype), step.blocks.v[...], 1, 0)
         for ref, value in zip(refs, sums, strict=True):
             ref[...] = value[:, None]
 
     def finish(out: Ref, *sums: Ref) -> Sequence[Array]:
-        normalised, lse, bits = softmax.finish(Sums(*(ref[...][:, 0] for ref in sums)), out[...])
-        return normalised, lse[:, None], bits[:, None]
+        normalised, *statistics = softmax.finish(Sums(*(ref[...][:, 0] for ref in sums)), out[...], split)
+        return normalised, *(x[:, None] for x in jax.tree.leaves(statistics))
 
     wide, column = (walk.dim, problem.q.dtype), (1, jnp.float32)
-    out, lse, bits = walk.run(visit, [wide, column, column], [walk.dim, 1, 1, 1], begin=begin, finish=finish)
-    return Result(crop_like(out.swapaxes(1, 2), problem.q), *(x[..., : problem.q.shape[1], 0] for x in (lse, bits)))
+    out, *columns = walk.run(visit, [wide] + [column] * (2 + split), [walk.dim, 1, 1, 1], begin=begin, finish=finish)
+    return Result.of_leaves(
+        crop_like(out.swapaxes(1, 2), problem.q), [x[..., : problem.q.shape[1], 0] for x in columns]
+    )
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
-    def add_dq(step: Step, d_out: Ref, lse: Ref, delta: Ref, dq: Ref) -> None:
-        dq[...] += _product(step.gradients(d_out, lse, delta)[1], step.blocks.k[...], 1, 0)
+    def add_dq(step: Step, per_query: Sequence[Ref], dq: Ref) -> None:
+        dq[...] += _product(step.gradients(*per_query)[1], step.blocks.k[...], 1, 0)
 
-    def add_dk_and_dv(step: Step, d_out: Ref, lse: Ref, delta: Ref, dk: Ref, dv: Ref) -> None:
-        p, ds = step.gradients(d_out, lse, delta)
+    def add_dk_and_dv(step: Step, per_query: Sequence[Ref], dk: Ref, dv: Ref) -> None:
+        d_out = per_query[0]
+        p, ds = step.gradients(*per_query)
         dk[...] += _product(ds, step.blocks.q[...], 0, 0)
         dv[...] += _product(p, d_out[...], 0, 0)
 
     by_query, by_key = Walk(problem, by_query=True), Walk(problem, by_query=False)
-    d_out, lse, delta, _ = upstream.padded(by_query.queries, LANES)
-    extra, wide = (d_out.swapaxes(1, 2), lse[..., None], delta[..., None]), (by_query.dim, problem.q.dtype)
+    upstream = upstream.padded(by_query.queries, LANES)
+    extra = [upstream.d_out.swapaxes(1, 2), *(x[..., None] for x in upstream.per_query)]
+    wide = by_query.dim, problem.q.dtype
     [dq] = by_query.run(add_dq, [wide], [by_query.dim], extra)
     dk, dv = by_key.run(add_dk_and_dv, [wide] * 2, [by_key.dim] * 2, extra)
     return Gradients(
@@ -149,7 +156,7 @@ class Walk:
         begin: Callable[..., None] = _zero,
         finish: Callable[..., Sequence[Array]] = lambda *sums: [ref[...] for ref in sums],
     ) -> list[Array]:
-        """`visit(step, *per_query, *sums)` adds to a tile's float32 sums. `outputs` are widths and types."""
+        """`visit(step, per_query, *sums)` adds to a tile's float32 sums. `outputs` are widths and types."""
         problem, rows = self.problem, self.queries if self.by_query else self.keys
         batch, length, heads, _ = (problem.q if self.by_query else problem.k).shape
         steps = jnp.maximum((self.visits.last - self.visits.first).max(), 1) * (1 if self.by_query else self.share)
@@ -159,7 +166,7 @@ class Walk:
             head, _, _, key_block, has_work = self.locate(*index, first, last)  # type: ignore[call-arg, misc]
             step = Step(problem, blocks, first_head[0] + lax.rem(head, problem.scoring.heads), key_block * self.keys)
             pl.when(index[3] == 0)(lambda: begin(*sums))
-            pl.when(has_work)(lambda: visit(step, *extra, *sums))
+            pl.when(has_work)(lambda: visit(step, extra, *sums))
 
             @pl.when(index[3] == pl.num_programs(3) - 1)
             def store() -> None:

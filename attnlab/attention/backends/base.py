@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -9,11 +10,18 @@ import jax
 from attnlab.attention.call import Call
 from attnlab.attention.context.ring import Ring
 from attnlab.attention.devices import Device
-from attnlab.attention.merged import attend_parts
+from attnlab.attention.merged import Kernels, attend_parts
 from attnlab.attention.parts import Part
 from attnlab.kernels.problem import Kernel, Result
 
 MAX_ELEMENTS = 2**31 - 1  # in q or k on one device, so that no 32-bit offset wraps
+
+type Vetting = Callable[[KernelBackend], KernelBackend]
+"""Gives the backend that may take the entropy's gradient: the same one, if that variant of its kernels has passed."""
+
+
+def unvetted(backend: "KernelBackend") -> "KernelBackend":
+    return backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +67,8 @@ class Backend(ABC):
         return self
 
     @abstractmethod
-    def attend(self, call: Call, entropy: bool) -> Result:
-        """On one device's share of a call. The output is differentiable."""
+    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
+        """On one device's share of a call. The output and the statistics are differentiable."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +78,19 @@ class KernelBackend(Backend):
     @abstractmethod
     def kernel(self, call: Call, part: Part) -> Kernel: ...
 
-    def attend(self, call: Call, entropy: bool) -> Result:
-        def kernel_of(part: Part) -> Kernel:
-            return Ring(self.kernel(call, part), part.ring) if part.ring else self.kernel(call, part)
+    @property
+    def for_statistics(self) -> "KernelBackend":
+        """The backend whose backward pass runs where a statistic has a cotangent."""
+        return self
 
-        return attend_parts(tuple(map(kernel_of, call.parts)), entropy, call)
+    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
+        kernels = Kernels(
+            usual=self._kernel_or_ring,
+            for_lse=self.for_statistics._kernel_or_ring,
+            for_entropy=lambda call, part: vetting(self.for_statistics)._kernel_or_ring(call, part),
+            exact_entropy=self.exact_entropy,
+        )
+        return attend_parts(kernels, entropy, call)
+
+    def _kernel_or_ring(self, call: Call, part: Part) -> Kernel:
+        return Ring(self.kernel(call, part), part.ring) if part.ring else self.kernel(call, part)

@@ -32,6 +32,11 @@ class CuDnn(KernelBackend):
     def serves_packed_rows(self) -> bool:
         return self.tuning != UNPACKED
 
+    @property
+    def for_statistics(self) -> KernelBackend:
+        """cuDNN's backward pass takes the output's cotangent alone."""
+        return self.fallback
+
     def runs_on(self, device: Device) -> bool:
         return device.compute_capability >= AMPERE
 

@@ -90,7 +90,7 @@ def _lowering_reason(backend: FusedBackend, device: Device, scoring: Scoring) ->
     def both_passes(x: jax.Array, indices: jax.Array) -> tuple:
         problem = Problem(x, x, x, indices, indices, indices, indices, scoring)
         out, lse, _ = backend.span_kernel().forward(problem, entropy=False)
-        return backend.span_kernel().backward(problem, Upstream(out, lse, lse))
+        return backend.span_kernel().backward(problem, Upstream(out, lse.rounded, lse.rounded))
 
     def lower() -> None:
         x = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from attnlab.attention import reference
-from attnlab.attention.backends.base import Backend
+from attnlab.attention.backends.base import Backend, Vetting, unvetted
 from attnlab.attention.call import Call
 from attnlab.kernels.problem import Result
 
@@ -12,5 +12,5 @@ from attnlab.kernels.problem import Result
 class Reference(Backend):
     name = "reference"
 
-    def attend(self, call: Call, entropy: bool) -> Result:
+    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
         return reference.attend(call)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from attnlab.attention.backends.base import KernelBackend
+from attnlab.attention.backends.base import KernelBackend, Vetting, unvetted
 from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
 from attnlab.attention.parts import Part
@@ -17,7 +17,7 @@ class Xla(KernelBackend):
     def kernel(self, call: Call, part: Part) -> Kernel:
         return xla
 
-    def attend(self, call: Call, entropy: bool) -> Result:
+    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
         if call.keep is not None:
             return top_k.attend(Folding(call, call.parts[0]).problem(), call.keep)
-        return super().attend(call, entropy)
+        return super().attend(call, entropy, vetting)

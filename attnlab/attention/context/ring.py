@@ -44,17 +44,16 @@ class Ring:
             return _pass_on(shard, self.axis), softmax.merge([so_far, attend(layout.problem(shard, step))])
 
         last = layout.size - 1
-        shard, so_far = lax.fori_loop(0, last, visit, (layout.shard, softmax.nothing_seen(problem.q.shape)))
+        nothing = softmax.nothing_seen(problem.q.shape, split=not problem.scoring.is_plain)
+        shard, so_far = lax.fori_loop(0, last, visit, (layout.shard, nothing))
         result = softmax.merge([so_far, attend(layout.problem(shard, last))])
         out = layout.unstripe(result.out.astype(problem.q.dtype), 1)
-        return Result(out, layout.unstripe(result.lse, 2), layout.unstripe(result.entropy, 2))
+        return Result(out, *jax.tree.map(lambda x: layout.unstripe(x, 2), (result.lse, result.entropy)))
 
     def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
         """The sums of dk and dv follow their keys one step behind, so they travel while the next kernel runs."""
         layout = _StripedLayout(self.axis, problem)
-        upstream = Upstream(
-            layout.stripe(upstream.d_out, 1), layout.stripe(upstream.lse, 2), layout.stripe(upstream.delta, 2)
-        )
+        upstream = upstream._replace(out=None).folded(lambda x: layout.stripe(x, 1), lambda x: layout.stripe(x, 2))
 
         @jax.jit  # so that the kernel is traced and lowered once
         def gradients(local: Problem, upstream: Upstream) -> Gradients:

@@ -35,7 +35,9 @@ def checks_for(kind: CallKind, device: Device) -> list[Check]:
 @functools.cache
 def _serving(kind: CallKind, device: Device, table: tuple[backends.Backend, ...]) -> list[backends.Backend]:
     call = kind.abstract_call(device)
-    here = [backend for backend in table if backend.runs_on(device)]
+    here = [
+        backend for backend in table if backend.runs_on(device) and (backend.exact_entropy or not kind.entropy_gradient)
+    ]
     return in_own_thread(lambda: [backend for backend in here if not backend.unsupported_reason(call, device)])
 
 

@@ -37,6 +37,7 @@ class CallKind:
     grouped: bool = False  # several query heads read each key/value head
     packed: bool = False
     score_mod: bool = False
+    entropy_gradient: bool = False  # the loss depends on the entropy, which only a backward pass finds out
 
     @classmethod
     def of(cls, call: Call) -> "CallKind":
@@ -60,7 +61,7 @@ class CallKind:
 
     def __str__(self) -> str:
         pattern = f"{self.pattern} {self.reach}" if self.reach else self.pattern
-        options = [name for name in ("grouped", "packed", "score_mod") if getattr(self, name)]
+        options = [name for name in ("grouped", "packed", "score_mod", "entropy_gradient") if getattr(self, name)]
         return ", ".join([pattern, f"{self.length} tokens", f"head width {self.head_dim}", self.dtype, *options])
 
     def call(self, inputs: Inputs) -> Call:
@@ -137,4 +138,5 @@ def usual_on(device: Device) -> list[CallKind]:
         CallKind("spans", 32768, 128, reach=1024),
         CallKind("strided", 32768, 128, reach=256),
         CallKind("causal", 4096 - RAGGED, 64, grouped=True, packed=True, score_mod=True),
+        CallKind("causal", 4096, 128, packed=True, entropy_gradient=True),
     ]

@@ -28,7 +28,10 @@ type Attend = Callable[[Inputs], tuple[Array, Array | None]]  # gives the output
 
 
 class Trial:
-    """Compiles `forward` and `both` passes when it is made, for inputs of these shapes, and allocates nothing."""
+    """Compiles `forward` and `both` passes when it is made, for inputs of these shapes, and allocates nothing.
+
+    With `entropy_gradient`, the gradients are those of a loss that depends on the entropy as well as the output.
+    """
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class Trial:
         inputs: Inputs,
         *,
         entropy_in_both: bool = True,
+        entropy_gradient: bool = False,
         compiler_options: dict[str, Any] | None = None,
     ) -> None:
         queries = inputs.q.shape[1]
@@ -47,8 +51,8 @@ class Trial:
 
         in_both = attend if entropy_in_both else lambda inputs: (attend(inputs)[0], None)
         self.forward = compiled(attend, inputs)
-        self.both = compiled(functools.partial(_both_passes, in_both), inputs, inputs.q)
-        self._truth = compiled(functools.partial(_truth, make_call, self.rows), inputs, inputs.q)
+        self.both = compiled(functools.partial(_both_passes, in_both, entropy_gradient), inputs, inputs.q)
+        self._truth = compiled(functools.partial(_truth, make_call, self.rows, entropy_gradient), inputs, inputs.q)
         self._sample = compiled(functools.partial(_sample, self.rows), self.both.out_info, self.forward.out_info)
 
     def check(self, inputs: Inputs, d_out: Float[Array, "batch queries heads dim"]) -> float:
@@ -82,17 +86,26 @@ def require_close(actual: Any, expected: Any, tolerance: float, message: str) ->
         raise AssertionError(f"{message}: the relative error is {error:.2g}.")
 
 
-def _both_passes(attend: Attend, inputs: Inputs, d_out: Array) -> dict[str, Array]:
+def _both_passes(attend: Attend, entropy_gradient: bool, inputs: Inputs, d_out: Array) -> dict[str, Array]:
     def of_tensors(q: Array, k: Array, v: Array) -> tuple[Array, Array | None]:
         return attend(Inputs(q, k, v, inputs.segment_ids))
 
-    out, vjp_fn, entropy = jax.vjp(of_tensors, inputs.q, inputs.k, inputs.v, has_aux=True)
-    dq, dk, dv = vjp_fn(d_out)
+    if entropy_gradient:
+        (out, entropy), vjp_fn = jax.vjp(of_tensors, inputs.q, inputs.k, inputs.v)
+        d_entropy = d_out.astype(jnp.float32).sum(axis=-1).mT  # on the same queries, and with as much effect on dk
+        dq, dk, dv = vjp_fn((d_out, d_entropy))
+    else:
+        out, vjp_fn, entropy = jax.vjp(of_tensors, inputs.q, inputs.k, inputs.v, has_aux=True)
+        dq, dk, dv = vjp_fn(d_out)
     return {"output": out, "entropy": entropy, "dq": dq, "dk": dk, "dv": dv}
 
 
 def _truth(
-    make_call: Callable[[Inputs], Call], rows: Int[np.ndarray, "rows"], inputs: Inputs, d_out: Array
+    make_call: Callable[[Inputs], Call],
+    rows: Int[np.ndarray, "rows"],
+    entropy_gradient: bool,
+    inputs: Inputs,
+    d_out: Array,
 ) -> tuple[dict[str, Array], Array, Int[Array, "batch queries"]]:
     """The reference's results on those rows, the gradient of the whole output that gives them, and visible keys.
 
@@ -106,7 +119,7 @@ def _truth(
 
     visible = make_call(inputs).visible()
     weighted = (d_out[:, rows] * jnp.sqrt(jnp.maximum(visible[:, rows, None, None], 1))).astype(d_out.dtype)
-    results = _both_passes(on_rows, inputs, weighted)
+    results = _both_passes(on_rows, entropy_gradient, inputs, weighted)
     return results | {"dq": results["dq"][:, rows]}, jnp.zeros_like(d_out).at[:, rows].set(weighted), visible
 
 

@@ -32,7 +32,14 @@ def prepare(check: Check) -> Callable[[], Verdict]:
 
     shapes = kind.shapes(check.device)
     options = WITHOUT_AUTOTUNING if check.device.platform == "gpu" else None
-    trial = Trial(kind.call, attend, shapes, entropy_in_both=backend.exact_entropy, compiler_options=options)
+    trial = Trial(
+        kind.call,
+        attend,
+        shapes,
+        entropy_in_both=backend.exact_entropy,
+        entropy_gradient=kind.entropy_gradient,
+        compiler_options=options,
+    )
     rng = np.random.default_rng(0)
     tensors = [
         rng.standard_normal(x.shape, np.float32).astype(x.dtype) for x in (shapes.q, shapes.k, shapes.v, shapes.q)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from attnlab.kernels import softmax
 from attnlab.kernels.blocks import query_blocks
 from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place
@@ -33,7 +34,7 @@ class Scratch(NamedTuple):
     v: Ref  # later holds dk, then dv
     q: Ref
     d_out: Ref
-    statistics: Ref
+    statistics: Ref  # `Upstream.per_query`
     ds: Ref
     dq: Ref
     keys_arrived: Ref
@@ -61,11 +62,11 @@ def backward(problem: Problem, upstream: Upstream, tuning: Tuning) -> Gradients:
         v=tile,
         q=blocks,
         d_out=blocks,
-        statistics=plgpu.SMEM((STAGES, 2, BLOCK), jnp.float32),
+        statistics=plgpu.SMEM((STAGES, len(upstream.per_query), BLOCK), jnp.float32),
         ds=layouts.tiled_smem((DS_SLOTS, TILE, BLOCK), dtype),
         dq=layouts.tiled_smem((WORKERS, BLOCK, ROWS), jnp.float32),
         keys_arrived=plgpu.Barrier(num_arrivals=2),
-        queries_arrived=plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),
+        queries_arrived=plgpu.Barrier(num_arrivals=2 + len(upstream.per_query), num_barriers=STAGES),
         queries_free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES),
         ds_written=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=DS_SLOTS),
     )
@@ -106,8 +107,8 @@ def _load(inputs: Inputs, upstream: Ref, scratch: Scratch, place: Place) -> None
         pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(scratch.queries_free.at[slot]))
         plgpu.copy_gmem_to_smem(inputs.q.at[batch, rows, head], scratch.q.at[slot], arrived)
         plgpu.copy_gmem_to_smem(upstream.d_out.at[batch, rows, head], scratch.d_out.at[slot], arrived)
-        plgpu.copy_gmem_to_smem(upstream.lse.at[batch, head, rows], scratch.statistics.at[slot, 0], arrived)
-        plgpu.copy_gmem_to_smem(upstream.delta.at[batch, head, rows], scratch.statistics.at[slot, 1], arrived)
+        for index, source in enumerate(upstream.per_query):
+            plgpu.copy_gmem_to_smem(source.at[batch, head, rows], scratch.statistics.at[slot, index], arrived)
 
     @pl.loop(jnp.maximum(steps - STAGES, 0), steps)
     def _(step: Array) -> None:
@@ -123,7 +124,9 @@ def _compute(
     steps, shape = _steps(inputs, place), (ROWS, BLOCK)
     own, first_key = pl.ds(worker * ROWS, ROWS), tile * TILE + worker * ROWS
     split_dq = dim == WORKERS * ROWS  # the warpgroups take half of dq's columns each; else they alternate
-    lean = tuning.lean or scoring.score_mod is not None
+    statistics = scratch.statistics.shape[1]
+    has_d_entropy = statistics > 2
+    lean = tuning.lean or scoring.score_mod is not None or has_d_entropy
     accumulators = [plgpu.ACC(shape, jnp.float32)] * (2 if scoring.score_mod is None else 1)
     plgpu.barrier_wait(scratch.keys_arrived)
 
@@ -137,8 +140,8 @@ def _compute(
     def start_product(accumulator: Ref, keys: Ref, queries: Ref, step: Array) -> None:
         plgpu.wgmma(accumulator, held(keys, step).at[own], queries.at[lax.rem(step, STAGES)].transpose((1, 0)))
 
-    def weigh(step: Array, s_accumulator: Ref, later_products: int) -> tuple[Array, Array]:
-        """The weights, and the same times the slope of score_mod."""
+    def weigh(step: Array, s_accumulator: Ref, later_products: int) -> tuple[Array, Array, Array]:
+        """The weights, the same times the slope of score_mod, and their logarithms, which may be unmasked."""
         slot, (block, head) = lax.rem(step, STAGES), _block_and_head(inputs, place, step)
         rows = pl.ds(block * BLOCK, BLOCK)
 
@@ -158,17 +161,20 @@ def _compute(
 
         if (score_mod := scoring.score_mod) is None:
             offset, s = lse(), plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products)
-            p = masked(jnp.exp2(s * (scoring.scale * LOG2_E) - along(1, offset, shape)), 0.0)
-            return p, p
+            log_p = s * (scoring.scale * LOG2_E) - along(1, offset, shape)
+            p = masked(jnp.exp2(log_p), 0.0)
+            return p, p, log_p
         # The mask comes first, as there are too few registers for the spans beside both scores and slopes.
         s = masked(plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products) * scoring.scale, HIDDEN)
         keys = (pl.ds(first_key, ROWS), PER_ROW)
         indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_COLUMN), keys)
         ones = plgpu.layout_cast(jnp.ones_like(s), MATRIX)
         modified, slope = jax.jvp(lambda s: score_mod.on_tile(s, *indices), (s,), (ones,))
-        p = jnp.where(s > HIDDEN, jnp.exp2(modified * LOG2_E - along(1, lse(), shape)), 0.0)
+        # Selecting between the product and the difference keeps them from being fused, as `in_base_two` requires.
+        log_p = jnp.where(s > HIDDEN, modified * LOG2_E, HIDDEN) - along(1, lse(), shape)
+        p = jnp.exp2(log_p)
         # A hidden score's slope may be NaN. For a constant slope, as ALiBi has, this test compiles to nothing.
-        return p, jnp.where((jnp.abs(slope) < jnp.inf) | (p > 0), p * slope, 0.0)
+        return p, jnp.where((jnp.abs(slope) < jnp.inf) | (p > 0), p * slope, 0.0), log_p
 
     def score_gradients(step: Array, s_accumulator: Ref, dp_accumulator: Ref | None = None) -> tuple[Array, Array]:
         """Given an accumulator for dp, the tensor cores fill it during the softmax."""
@@ -176,13 +182,15 @@ def _compute(
         start_product(s_accumulator, scratch.k, scratch.q, step)
         if dp_accumulator is not None:
             start_product(dp_accumulator, scratch.v, scratch.d_out, step)
-        p, sloped = weigh(step, s_accumulator, later_products=int(dp_accumulator is not None))
+        p, sloped, log_p = weigh(step, s_accumulator, later_products=int(dp_accumulator is not None))
 
         def finish(accumulator: Ref) -> tuple[Array, Array]:
             if dp_accumulator is None:
                 start_product(accumulator, scratch.v, scratch.d_out, step)
-            delta = plgpu.load(scratch.statistics.at[slot, 1], layout=PER_COLUMN)
-            return p.astype(dtype), (sloped * (accumulator[...] - along(1, delta, shape))).astype(dtype)
+            terms = [plgpu.load(scratch.statistics.at[slot, i], layout=PER_COLUMN) for i in range(1, statistics)]
+            rounded, dp = p.astype(dtype), accumulator[...]
+            ds = softmax.score_gradient(sloped, log_p, dp, *(along(1, term, shape) for term in terms))
+            return rounded, ds.astype(dtype)
 
         return (
             pl.run_scoped(finish, plgpu.ACC(shape, jnp.float32)) if dp_accumulator is None else finish(dp_accumulator)

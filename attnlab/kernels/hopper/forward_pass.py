@@ -40,12 +40,14 @@ def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
     (batch, queries, heads, dim), dtype = padded.q.shape, padded.q.dtype
     visits = key_blocks(padded.start, padded.end, TILE, size)
     inputs = Inputs.of(padded, layouts.visit_table(visits, padded.k.shape[1] // size))
+    statistics = 2 if problem.scoring.is_plain else 3  # the log-sum-exp, which may be split, and the entropy
 
-    def kernel(inputs: Inputs, out: Ref, lse: Ref, bits: Ref, *buffers: Ref) -> None:
+    def kernel(inputs: Inputs, *refs: Ref) -> None:
+        outputs, buffers = refs[: 1 + statistics], refs[1 + statistics :]
         tile = queries // TILE - 1 - lax.axis_index("tile")  # the longest causal rows first
         place, scratch = inputs.place(lax.axis_index("head"), heads, tile), Scratch(*buffers)
         pl.when(place.worker == WORKERS)(lambda: _load(inputs, scratch, place))
-        compute = functools.partial(_compute, inputs, (out, lse, bits), scratch, place, problem.scoring, entropy)
+        compute = functools.partial(_compute, inputs, outputs, scratch, place, problem.scoring, entropy)
         pl.when(place.worker < WORKERS)(compute)
 
     per_query = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
@@ -56,7 +58,7 @@ def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
         q=layouts.tiled_smem((WORKERS, ROWS, dim), dtype),
         k=keys,
         v=keys,
-        statistics=plgpu.SMEM((WORKERS, 2, ROWS), jnp.float32),
+        statistics=plgpu.SMEM((WORKERS, statistics, ROWS), jnp.float32),
         q_arrived=per_worker,
         k_arrived=arrived,
         v_arrived=arrived,
@@ -64,9 +66,9 @@ def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
         v_free=free,
         turn=per_worker,
     )
-    out, lse, bits = plgpu.kernel(
+    out, *rows = plgpu.kernel(
         kernel,
-        out_type=[jax.ShapeDtypeStruct(padded.q.shape, dtype), per_query, per_query],
+        out_type=[jax.ShapeDtypeStruct(padded.q.shape, dtype)] + [per_query] * statistics,
         scratch_types=list(scratch),
         grid=(batch, heads, queries // TILE),
         grid_names=("batch", "head", "tile"),
@@ -74,8 +76,7 @@ def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
         thread_name="worker",
         compiler_params=layouts.COMPILER_PARAMS,
     )(inputs)
-    length = problem.q.shape[1]
-    return Result(crop_like(out, problem.q), lse[..., :length], bits[..., :length])
+    return Result.of_leaves(crop_like(out, problem.q), [x[..., : problem.q.shape[1]] for x in rows])
 
 
 def _load(inputs: Inputs, scratch: Scratch, place: Place) -> None:
@@ -137,7 +138,9 @@ def _compute(
         if scoring.score_mod is not None:
             keys = (pl.ds(block * size, size), PER_COLUMN)
             indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_ROW), keys)
-            s = jnp.maximum(scoring.score_mod.on_tile(s, *indices), HIDDEN)
+            s = scoring.score_mod.on_tile(s, *indices)
+        if not scoring.is_plain:
+            s = softmax.in_base_two(s)
 
         def hide() -> Array:
             key = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
@@ -145,7 +148,7 @@ def _compute(
             return jnp.where(seen, s, HIDDEN)
 
         masked = lax.cond(layouts.needs_mask(visits, block), hide, lambda: s)
-        p, fade, sums = softmax.step(sums, masked, LOG2_E * (scoring.scale if scoring.is_plain else 1.0), entropy)
+        p, fade, sums = softmax.step(sums, masked, LOG2_E * scoring.scale if scoring.is_plain else 1.0, entropy)
         return p.astype(dtype), fade, sums
 
     def accumulate(out: Ref) -> tuple[Array, Sums]:
@@ -177,7 +180,9 @@ def _compute(
         return total, sums
 
     out, sums = pl.run_scoped(accumulate, plgpu.ACC(q.shape, jnp.float32))
-    out, scratch.statistics[worker, 0], scratch.statistics[worker, 1] = softmax.finish(sums, out)
+    out, *statistics = softmax.finish(sums, out, split=not scoring.is_plain)
+    for index, values in enumerate(jax.tree.leaves(statistics)):
+        scratch.statistics[worker, index] = values
     q[...] = out.astype(dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(q, outputs[0].at[batch, rows, head])

@@ -16,6 +16,7 @@ from attnlab.kernels.softmax import Sums
 from attnlab.kernels.triton import programs
 from attnlab.kernels.triton.translation import translate
 
+_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 _VECTOR, _MATRIX = jax.ShapeDtypeStruct((2,), jnp.float32), jax.ShapeDtypeStruct((2, 2), jnp.float32)
 _BLACKWELL_PTX = {100: 87, 103: 88, 120: 87, 121: 88}  # by compute capability
 
@@ -44,28 +45,33 @@ class Triton:
         def step(peak: Array, total: Array, moment: Array, scores: Array) -> list[Array]:
             return jax.tree.leaves(softmax.step(Sums(peak, total, moment), scores, 1.0, entropy))
 
+        def finish(peak: Array, total: Array, moment: Array, out: Array) -> tuple:
+            return softmax.finish(Sums(peak, total, moment), out, split)
+
+        split = not problem.scoring.is_plain
         tiles = Tiles.choose(problem, forward=True)
         padded = problem.padded(tiles.tile, tiles.block, _width(problem))
         per_query = jax.ShapeDtypeStruct(padded.q.swapaxes(1, 2).shape[:3], jnp.float32)
         functions = {
             "STEP": translate(step, *[_VECTOR] * 3, _MATRIX),
-            "FINISH": translate(lambda *sums: softmax.finish(Sums(*sums[:3]), sums[3]), *[_VECTOR] * 3, _MATRIX),
+            "FINISH": translate(finish, *[_VECTOR] * 3, _MATRIX),
         }
         visits = key_blocks(padded.start, padded.end, tiles.tile, tiles.block)
-        out, *rows = self._launch(
-            programs.forward, padded, tiles, visits, (), [padded.q, per_query, per_query], functions
-        )
-        return Result(crop_like(out, problem.q), *(x[..., : problem.q.shape[1]] for x in rows))
+        outputs = [padded.q, per_query.update(shape=(1 + split, *per_query.shape)), per_query]
+        out, lse, bits = self._launch(programs.forward, padded, tiles, visits, (), outputs, functions)
+        return Result.of_leaves(crop_like(out, problem.q), [x[..., : problem.q.shape[1]] for x in (*lse, bits)])
 
     def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
         tile, block, _ = tiles = Tiles.choose(problem, forward=False)
         padded = problem.padded(tile, tile, _width(problem))
         upstream = upstream.padded(tile, _width(problem))
-        extra = upstream.d_out, upstream.lse, upstream.delta
+        extra = upstream.d_out, upstream.per_query
+        terms = [_SCALAR] * len(upstream.per_query[1:])
+        functions = {"GRADIENT": translate(softmax.score_gradient, _SCALAR, _SCALAR, _SCALAR, *terms)}
         by_query = key_blocks(padded.start, padded.end, tile, block)
         by_key = query_blocks(padded.start, padded.end, padded.k.shape[1], tile, block)
-        [dq] = self._launch(programs.backward_queries, padded, tiles, by_query, extra, [padded.q], {})
-        dk, dv = self._launch(programs.backward_keys, padded, tiles, by_key, extra, [padded.k, padded.v], {})
+        [dq] = self._launch(programs.backward_queries, padded, tiles, by_query, extra, [padded.q], functions)
+        dk, dv = self._launch(programs.backward_keys, padded, tiles, by_key, extra, [padded.k, padded.v], functions)
         return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
 
     def _launch(
@@ -112,7 +118,7 @@ def translate_score_mod(score_mod: ScoreMod) -> Any:
     def with_slope(score: Array, *where: Array) -> tuple[Array, Array]:
         return jax.jvp(lambda score: score_mod.on_tile(score, *where), (score,), (jnp.float32(1),))
 
-    return translate(with_slope, jax.ShapeDtypeStruct((), jnp.float32), *[jax.ShapeDtypeStruct((), jnp.int32)] * 3)
+    return translate(with_slope, _SCALAR, *[jax.ShapeDtypeStruct((), jnp.int32)] * 3)
 
 
 def _width(problem: Problem) -> int:

@@ -42,19 +42,31 @@ def _scores(
     if MODIFY is not None:
         head = tl.load(first_head) + head % SCORING[1]
         s, slope = MODIFY(s, head, tl.load(query_positions + at), tl.load(key_positions + lane * SIZES[1] + keys))
-        s = tl.maximum(s + tl.zeros(products.shape, tl.float32), HIDDEN)
-    s *= LOG2_E
+        s = tl.maximum(s * LOG2_E + tl.zeros(products.shape, tl.float32), HIDDEN)  # as `softmax.in_base_two`
+    else:
+        s *= LOG2_E
     if MASKED:
         s = tl.where((keys >= tl.load(start + at)) & (keys < tl.load(end + at)), s, HIDDEN)
     return s, slope
 
 
 @triton.jit
-def _score_gradients(p, dp, delta, slope, MODIFY: tl.constexpr):
-    ds = p * (dp - delta)
+def _load_per_query(per_query, at):
+    """The two or three arrays of `Upstream.per_query`."""
+    values = tl.load(per_query[0] + at), tl.load(per_query[1] + at)
+    if len(per_query) > 2:
+        values += (tl.load(per_query[2] + at),)
+    return values
+
+
+@triton.jit
+def _weights_and_gradients(s, slope, dp, per_query, MODIFY: tl.constexpr, GRADIENT: tl.constexpr):
+    log_p = s - per_query[0]
+    p = tl.exp2(log_p)
+    ds = GRADIENT(p, log_p, dp, *per_query[1:])
     if MODIFY is not None:
         ds = tl.where(p > 0, ds * slope, 0.0)  # a hidden score's slope may be NaN
-    return ds
+    return p, ds
 
 
 @triton.jit
@@ -63,7 +75,10 @@ def forward(
     SIZES: tl.constexpr, SCORING: tl.constexpr, MODIFY: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
     STEP: tl.constexpr, FINISH: tl.constexpr,
 ):  # fmt: skip
-    """SIZES are the queries, keys, heads, key/value heads, groups and width. SCORING is the scale and the heads."""
+    """SIZES are the queries, keys, heads, key/value heads, groups and width. SCORING is the scale and the heads.
+
+    The parts of the log-sum-exp, of which FINISH gives one or two, lie one after the other in `lse`.
+    """
     tile, head, batch = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)  # longest first
     kv_head, lane = head // (SIZES[2] // SIZES[3]), batch * SIZES[4] + head // (SIZES[2] // SIZES[4])
     rows = tile * TILE + tl.arange(0, TILE)
@@ -80,16 +95,18 @@ def forward(
             p, fade, peak, total, moment = STEP(peak, total, moment, s)
             values = tl.load(_tile(v, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]))
             weighted = tl.dot(p.to(own.dtype), values, weighted * fade[:, None], input_precision="ieee")
-    weighted, log_sum, entropy = FINISH(peak, total, moment, weighted)
-    tl.store(_tile(out, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]), weighted.to(own.dtype))
-    tl.store(lse + (batch * SIZES[2] + head) * SIZES[0] + rows, log_sum)
-    tl.store(bits + (batch * SIZES[2] + head) * SIZES[0] + rows, entropy)
+    results = FINISH(peak, total, moment, weighted)
+    tl.store(_tile(out, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]), results[0].to(own.dtype))
+    for part in tl.static_range(len(results) - 2):
+        tl.store(lse + ((part * tl.num_programs(2) + batch) * SIZES[2] + head) * SIZES[0] + rows, results[1 + part])
+    tl.store(bits + (batch * SIZES[2] + head) * SIZES[0] + rows, results[len(results) - 1])
 
 
 @triton.jit
 def backward_queries(
-    q, k, v, spans, visits, d_out, lse, delta, dq,
+    q, k, v, spans, visits, d_out, per_query, dq,
     SIZES: tl.constexpr, SCORING: tl.constexpr, MODIFY: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    GRADIENT: tl.constexpr,
 ):  # fmt: skip
     tile, head, batch = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_head, lane = head // (SIZES[2] // SIZES[3]), batch * SIZES[4] + head // (SIZES[2] // SIZES[4])
@@ -97,7 +114,8 @@ def backward_queries(
     own = tl.load(_tile(q, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
     upstream = tl.load(_tile(d_out, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
     at = (batch * SIZES[2] + head) * SIZES[0] + rows[:, None]
-    log_sum, along, total = tl.load(lse + at), tl.load(delta + at), tl.zeros(own.shape, tl.float32)
+    of_rows = _load_per_query(per_query, at)
+    total = tl.zeros(own.shape, tl.float32)
     for run in tl.static_range(3):
         first, last = _run(visits, lane * tl.num_programs(0) + tile, run)
         for block in range(first, last):
@@ -109,15 +127,16 @@ def backward_queries(
                 products, rows[:, None], keys[None, :], head, lane, spans, SIZES, SCORING, MODIFY, run != 1
             )
             dp = tl.dot(upstream, tl.trans(block_v), input_precision="ieee")
-            ds = _score_gradients(tl.exp2(s - log_sum), dp, along, slope, MODIFY)
+            _, ds = _weights_and_gradients(s, slope, dp, of_rows, MODIFY, GRADIENT)
             total = tl.dot(ds.to(own.dtype), block_k, total, input_precision="ieee")
     tl.store(_tile(dq, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]), (total * SCORING[0]).to(own.dtype))
 
 
 @triton.jit
 def backward_keys(
-    q, k, v, spans, visits, d_out, lse, delta, dk, dv,
+    q, k, v, spans, visits, d_out, per_query, dk, dv,
     SIZES: tl.constexpr, SCORING: tl.constexpr, MODIFY: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    GRADIENT: tl.constexpr,
 ):  # fmt: skip
     """Scores lie transposed here: keys down, queries across."""
     tile, kv_head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -137,8 +156,8 @@ def backward_keys(
                 s, slope = _scores(
                     products, rows[None, :], keys[:, None], head, lane, spans, SIZES, SCORING, MODIFY, run != 1
                 )
-                p, dp = tl.exp2(s - tl.load(lse + at)), tl.dot(own_v, tl.trans(upstream), input_precision="ieee")
-                ds = _score_gradients(p, dp, tl.load(delta + at), slope, MODIFY)
+                dp = tl.dot(own_v, tl.trans(upstream), input_precision="ieee")
+                p, ds = _weights_and_gradients(s, slope, dp, _load_per_query(per_query, at), MODIFY, GRADIENT)
                 sum_v = tl.dot(p.to(own_k.dtype), upstream, sum_v, input_precision="ieee")
                 sum_k = tl.dot(ds.to(own_k.dtype), block_q, sum_k, input_precision="ieee")
     tl.store(_tile(dk, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]), (sum_k * SCORING[0]).to(own_k.dtype))
