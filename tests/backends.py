@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statistics_truth
 import truth
 from jax.sharding import AbstractDevice, AbstractMesh
 
@@ -39,13 +40,24 @@ def on_card(name, count=1):
 
 
 @jax.jit(static_argnums=0)
-def both_passes(backend, call, d_out):
-    def attend(q, k, v):
-        return evaluate(dataclasses.replace(call, q=q, k=k, v=v), backend, True)
+def both_passes(backend, call, d_out, **d_statistics):
+    """`d_statistics` holds the cotangents of `entropy` and `lse`, for those that have one."""
 
-    out, vjp_fn, stats = jax.vjp(attend, call.q, call.k, call.v, has_aux=True)
-    gradients = dict(zip(("dq", "dk", "dv"), vjp_fn(d_out), strict=True))
+    def attend(q, k, v):
+        out, stats = evaluate(dataclasses.replace(call, q=q, k=k, v=v), backend, True)
+        return (out, {name: getattr(stats, name) for name in d_statistics}), stats
+
+    (out, _), vjp_fn, stats = jax.vjp(attend, call.q, call.k, call.v, has_aux=True)
+    gradients = dict(zip(("dq", "dk", "dv"), vjp_fn((d_out, d_statistics)), strict=True))
     return {"out": out, "entropy": stats.entropy, "visible": stats.visible, **gradients}
+
+
+STATISTICS = ("entropy", "lse")
+
+
+def cotangents_of(statistics, q):
+    rng, shape = np.random.default_rng(1), q.swapaxes(1, 2).shape[:3]
+    return {name: rng.standard_normal(shape, np.float32) for name in statistics}
 
 
 @functools.cache
@@ -82,7 +94,8 @@ class Backend:
             with stand_in():
                 yield backend
 
-    def run(self, q, k, v, d_out, pattern, **options):
+    def run(self, q, k, v, d_out, pattern, *, through=(), **options):
+        """The statistics that `through` names get random cotangents."""
         q, k, v, d_out = (np.asarray(x).astype(jnp.dtype(self.dtype)) for x in (q, k, v, d_out))
         call = prepare(q, k, v, pattern, **options)
         if self.name in KERNELS and not any(part.same_start for part in call.parts):
@@ -90,17 +103,18 @@ class Backend:
             parts = tuple(dataclasses.replace(part, reach=None, within=None) for part in call.parts)
             call = dataclasses.replace(call, parts=parts, mask=None, packed=False)
         with self.running() as backend:
-            found = both_passes(backend, call, d_out)
+            found = both_passes(backend, call, d_out, **cotangents_of(through, q))
             return {name: np.asarray(value).astype(float) for name, value in found.items()}
 
-    def check(self, inputs, pattern, *, segment_ids=None, score_mod=None, **options):
+    def check(self, inputs, pattern, *, segment_ids=None, score_mod=None, through=(), **options):
         """`score_mod` takes an array module first."""
         q, k = inputs[:2]
         seen = truth.mask(pattern, len(q), q.shape[1], k.shape[1], segment_ids, options.get("query_offset"))
         keep = getattr(pattern, "k", None)
-        expected = truth.attention(*inputs, seen, keep=keep, score_mod=score_mod, **options)
+        d_statistics = cotangents_of(through, q)
+        expected = statistics_truth.attention(*inputs, seen, d_statistics, keep=keep, score_mod=score_mod, **options)
         score_mod = score_mod and with_jnp(score_mod)
-        actual = self.run(*inputs, pattern, segment_ids=segment_ids, score_mod=score_mod, **options)
+        actual = self.run(*inputs, pattern, segment_ids=segment_ids, score_mod=score_mod, through=through, **options)
         np.testing.assert_array_equal(actual["visible"], np.minimum(seen.sum(-1), keep or np.inf))
         for name in ("out", "entropy", "dq", "dk", "dv"):
             self.assert_close(actual[name], expected[name], name)

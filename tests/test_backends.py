@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import statistics_truth
 import truth
 from backends import (
     KERNELS,
@@ -12,11 +13,13 @@ from backends import (
     PALLAS,
     REFERENCE,
     SCORE_MODS,
+    STATISTICS,
     TPU,
     TRITON,
     XLA,
     all_score_mods,
     both_passes,
+    cotangents_of,
     random_packing,
 )
 
@@ -27,6 +30,12 @@ from attnlab.attention.call import prepare
 EACH_KERNEL_ONCE = [REFERENCE, XLA, PALLAS, TPU, TRITON]
 ALL = None
 each_kernel_once = pytest.mark.parametrize("backend", EACH_KERNEL_ONCE, ids=str)
+
+# The score gradient is one function, which the entropy only extends. So where the backward pass is not what a test is
+# about, it runs by default with the statistics' cotangents, and without them only with --thorough.
+WITH_STATISTICS = pytest.mark.parametrize(
+    "through", [pytest.param((), marks=pytest.mark.thorough, id="output"), pytest.param(STATISTICS, id="statistics")]
+)
 
 
 def grid(name, values, backends=EACH_KERNEL_ONCE, **chosen):
@@ -65,11 +74,11 @@ FOLDED = Dilated(9, 2, causal=False)
 SINKS = Window(20, sinks=3)
 
 
-def packed_check(backend, pattern):
+def packed_check(backend, pattern, through=()):
     """Two rows, and two query heads on one key/value head."""
     rng = np.random.default_rng(PATTERNS.index(pattern))
     inputs = backend.inputs(2, 150, heads=2, kv_heads=1, dim=24, seed=PATTERNS.index(pattern))
-    backend.check(inputs, pattern, segment_ids=random_packing(rng, 2, 150))
+    backend.check(inputs, pattern, segment_ids=random_packing(rng, 2, 150), through=through)
 
 
 @grid("pattern", PATTERNS, hopper=[Window(40, causal=False)], tpu=[Full(), Window(70)], triton=[*ONE_PART, SINKS])
@@ -77,16 +86,24 @@ def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
     packed_check(backend, pattern)
 
 
+@grid("pattern", PATTERNS, reference=[SINKS], xla=[SINKS], hopper=[], tpu=[], triton=[])
+def test_gradients_through_the_statistics_on_a_random_packing(backend, pattern):
+    """Many tests below take them too, each on a program that it must compile anyway."""
+    packed_check(backend, pattern, STATISTICS)
+
+
 @grid("pattern", PATTERNS, NARROW, xla=[Strided(3), TopK(7)], tpu=[Causal()], triton=[FOLDED])
-def test_patterns_in_16_bits(backend, pattern):
-    packed_check(backend, pattern)
+@WITH_STATISTICS
+def test_patterns_in_16_bits(backend, pattern, through):
+    packed_check(backend, pattern, through)
 
 
 @grid("pattern", [Causal(), Window(300, sinks=2), Strided(37), TopK(5)], [XLA], xla=[Strided(37), TopK(5)])
-def test_long_inputs_cross_blocks_and_bundles_of_rows(backend, pattern):
+@WITH_STATISTICS
+def test_long_inputs_cross_blocks_and_bundles_of_rows(backend, pattern, through):
     ids = np.searchsorted([900, 1250], np.arange(1300), side="right") + 1
     inputs = backend.inputs(2, 1300, heads=4, kv_heads=2, dim=8)
-    backend.check(inputs, pattern, segment_ids=np.stack([ids, ids[::-1] % 3]))
+    backend.check(inputs, pattern, segment_ids=np.stack([ids, ids[::-1] % 3]), through=through)
 
 
 @grid("length", [1, 127, 129, 192, 600, 1000], hopper=[], tpu=[600], triton=[1, 129])
@@ -219,11 +236,17 @@ def test_score_mods_on_a_folded_pattern_at_an_offset(backend, name):
 
 
 @each_kernel_once
-def test_a_score_mod_may_hide_whole_rows_and_be_undefined_outside_the_pattern(backend):
-    def score_mod(xp, s, h, i, j):
-        return xp.where(i == 3, -xp.inf, s * xp.sqrt(1.0 / (1 + i - j)))
+@WITH_STATISTICS
+def test_a_score_mod_may_hide_or_shift_whole_rows_and_be_undefined_outside_the_pattern(backend, through):
+    """The shifted rows have equal scores, which float32 can hold at any offset. The truth needs no shift."""
 
-    backend.check(backend.inputs(queries=20, heads=1), Causal(), score_mod=score_mod)
+    def score_mod(xp, s, h, i, j):
+        s = xp.where(i == 3, -xp.inf, s * xp.sqrt(1.0 / (1 + i - j)))
+        return s if xp is np else s - xp.where(i >= 16, 1e12, xp.where(i >= 12, 1e9, 0.0))
+
+    q, *others = backend.inputs(queries=20, heads=1)
+    q[:, 12:] = 0
+    backend.check([q, *others], Causal(), score_mod=score_mod, through=through)
 
 
 @grid("scale", [0.0, -0.3, 0.7], hopper=[-0.3], tpu=[], triton=[0.0])
@@ -233,32 +256,39 @@ def test_scale(backend, scale):
 
 @pytest.mark.parametrize("tuning", hopper.TUNINGS[1:], ids=str)
 def test_other_tunings_of_the_hopper_kernel(tuning):
+    """They share one backward pass, so the last takes the entropy's gradient, which is the same in every tuning."""
+    through = STATISTICS if tuning == hopper.TUNINGS[-1] else ()
     ids = np.repeat([[1, 2, 0]], [30, 350, 10], axis=1)
     dim = 128 if tuning.tuning == "lean" else 64  # they share out dq differently
     backend = dataclasses.replace(PALLAS, instead=tuning)
-    backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(385), segment_ids=ids)
+    backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(385), segment_ids=ids, through=through)
 
 
 @grid("pattern", [SINKS], [PALLAS, TPU, TRITON], hopper=[], tpu=[])
-def test_sinks_of_documents_that_span_several_chunks_of_queries(backend, pattern):
+@WITH_STATISTICS
+def test_sinks_of_documents_that_span_several_chunks_of_queries(backend, pattern, through):
     ids = np.repeat([[1, 2, 3, 4, 0]], [25, 10, 1015, 45, 5], axis=1)
-    backend.check(backend.inputs(queries=1100, heads=1), pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"])
+    inputs = backend.inputs(queries=1100, heads=1)
+    backend.check(inputs, pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"], through=through)
 
 
 @grid("mapped", ["q k v", "q"], [XLA, PALLAS, TPU, TRITON], hopper=["q k v"], tpu=["q"], triton=["q"])
-def test_vmap_of_both_passes(backend, mapped):
+@WITH_STATISTICS
+def test_vmap_of_both_passes(backend, mapped, through):
     q, k, v, d_out = backend.inputs(batch=2, queries=6, heads=1, dim=4)
     if mapped == "q":
         k, v = (np.repeat(x[:1], 2, axis=0) for x in (k, v))
-    expected = truth.attention(q, k, v, d_out, truth.mask(Causal(), 2, 6, 6))
+    d_statistics = cotangents_of(through, q)
+    expected = statistics_truth.attention(q, k, v, d_out, truth.mask(Causal(), 2, 6, 6), d_statistics)
     keys = (k[:1], v[:1]) if mapped == "q" else (k[:, None], v[:, None])
     axis = None if mapped == "q" else 0
     with backend.running() as chosen:
 
-        def of_one(q, k, v, d_out):
-            return both_passes(chosen, prepare(q, k, v, Causal()), d_out)
+        def of_one(q, k, v, d_out, d_statistics):
+            return both_passes(chosen, prepare(q, k, v, Causal()), d_out, **d_statistics)
 
-        actual = jax.jit(jax.vmap(of_one, (0, axis, axis, 0)))(q[:, None], *keys, d_out[:, None])
+        cotangents = jax.tree.map(lambda x: x[:, None], (d_out, d_statistics))
+        actual = jax.jit(jax.vmap(of_one, (0, axis, axis, 0, 0)))(q[:, None], *keys, *cotangents)
         for name in ("out", "entropy", "dq", "dk", "dv"):
             backend.assert_close(np.asarray(actual[name][:, 0]).astype(float), expected[name], name)
 
