@@ -53,6 +53,11 @@ def both_passes(backend, call, d_out, **d_statistics):
 
 
 STATISTICS = ("entropy", "lse")
+# The score gradient is one function, which the entropy only extends. So many tests run by default with the statistics'
+# cotangents, on a program that they must compile anyway, and without them only with --thorough.
+with_statistics = pytest.mark.parametrize(
+    "through", [pytest.param((), marks=pytest.mark.thorough, id="output"), pytest.param(STATISTICS, id="statistics")]
+)
 
 
 def cotangents_of(statistics, q):

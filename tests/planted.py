@@ -39,6 +39,8 @@ class Planted(KernelBackend):
         return result._replace(entropy=result.entropy + 0.02 * (self.tuning == "wrong entropy"))
 
     def backward(self, problem, upstream):
+        if self.tuning == "drops the entropy term":
+            upstream = upstream._replace(d_entropy=None)
         gradients = xla.backward(problem, upstream)
         return gradients._replace(k=2 * gradients.k) if self.tuning == "wrong" else gradients
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import SCORE_MODS, all_score_mods, both_passes, on_card, with_jnp
+from backends import SCORE_MODS, STATISTICS, all_score_mods, both_passes, cotangents_of, on_card, with_jnp
 from jax.sharding import AbstractDevice
 from small_models import small
 
@@ -115,10 +115,10 @@ def test_a_model_computes_in_bfloat16_where_the_device_has_it(card, dtype):
         assert jax.eval_shape(lambda model: model.read(np.ones((1, 4), int)).hidden, model).dtype == dtype
 
 
-def lowered(card, dim, pattern, score_mod=None):
+def lowered(card, dim, pattern, score_mod, through):
     def run(q, k):
         call = prepare(q, k, k, pattern, score_mod=score_mod)
-        return both_passes(selection.choose("pallas", call), call, q)
+        return both_passes(selection.choose("pallas", call), call, q, **cotangents_of(through, q))
 
     q, k = (jax.ShapeDtypeStruct((2, 1100, heads, dim), jnp.bfloat16) for heads in (6, 2))
     with on_card(card):
@@ -129,26 +129,27 @@ thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(
-    ("dim", "pattern", "score_mod"),
+    ("dim", "pattern", "score_mod", "through"),
     [
-        (128, Causal(), None),
-        (64, Causal(), with_jnp(all_score_mods)),
-        thorough(48, Window(100, sinks=4), None),
-        thorough(96, Strided(16), AlibiScores(6)),
-        *(thorough(64, Causal(), with_jnp(score_mod)) for score_mod in SCORE_MODS.values()),
+        (128, Causal(), None, ()),
+        (64, Causal(), with_jnp(all_score_mods), STATISTICS),
+        thorough(64, Causal(), with_jnp(all_score_mods), ()),
+        thorough(48, Window(100, sinks=4), None, STATISTICS),
+        thorough(96, Strided(16), AlibiScores(6), ()),
+        *(thorough(64, Causal(), with_jnp(score_mod), ()) for score_mod in SCORE_MODS.values()),
     ],
 )
-def test_pallas_lowers_for_cuda(dim, pattern, score_mod):
-    assert lowered(H100, dim, pattern, score_mod).count("@mosaic_gpu") >= 2
+def test_pallas_lowers_for_cuda(dim, pattern, score_mod, through):
+    assert lowered(H100, dim, pattern, score_mod, through).count("@mosaic_gpu") >= 2
 
 
 @pytest.mark.parametrize(
-    ("pattern", "score_mod"),
-    [(Window(100, sinks=4), None), (Strided(4), with_jnp(all_score_mods))],
+    ("pattern", "score_mod", "through"),
+    [(Window(100, sinks=4), None, ()), (Strided(4), with_jnp(all_score_mods), STATISTICS)],
     ids=["sinks", "strided"],
 )
-def test_pallas_lowers_for_a_tpu(pattern, score_mod):
-    assert lowered(TPU, 96, pattern, score_mod).count("@tpu_custom_call") == 6
+def test_pallas_lowers_for_a_tpu(pattern, score_mod, through):
+    assert lowered(TPU, 96, pattern, score_mod, through).count("@tpu_custom_call") == 6
 
 
 def traced_step(card, sizes, **settings):

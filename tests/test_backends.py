@@ -21,6 +21,7 @@ from backends import (
     both_passes,
     cotangents_of,
     random_packing,
+    with_statistics,
 )
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
@@ -30,12 +31,6 @@ from attnlab.attention.call import prepare
 EACH_KERNEL_ONCE = [REFERENCE, XLA, PALLAS, TPU, TRITON]
 ALL = None
 each_kernel_once = pytest.mark.parametrize("backend", EACH_KERNEL_ONCE, ids=str)
-
-# The score gradient is one function, which the entropy only extends. So where the backward pass is not what a test is
-# about, it runs by default with the statistics' cotangents, and without them only with --thorough.
-WITH_STATISTICS = pytest.mark.parametrize(
-    "through", [pytest.param((), marks=pytest.mark.thorough, id="output"), pytest.param(STATISTICS, id="statistics")]
-)
 
 
 def grid(name, values, backends=EACH_KERNEL_ONCE, **chosen):
@@ -88,18 +83,17 @@ def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
 
 @grid("pattern", PATTERNS, reference=[SINKS], xla=[SINKS], hopper=[], tpu=[], triton=[])
 def test_gradients_through_the_statistics_on_a_random_packing(backend, pattern):
-    """Many tests below take them too, each on a program that it must compile anyway."""
     packed_check(backend, pattern, STATISTICS)
 
 
 @grid("pattern", PATTERNS, NARROW, xla=[Strided(3), TopK(7)], tpu=[Causal()], triton=[FOLDED])
-@WITH_STATISTICS
+@with_statistics
 def test_patterns_in_16_bits(backend, pattern, through):
     packed_check(backend, pattern, through)
 
 
 @grid("pattern", [Causal(), Window(300, sinks=2), Strided(37), TopK(5)], [XLA], xla=[Strided(37), TopK(5)])
-@WITH_STATISTICS
+@with_statistics
 def test_long_inputs_cross_blocks_and_bundles_of_rows(backend, pattern, through):
     ids = np.searchsorted([900, 1250], np.arange(1300), side="right") + 1
     inputs = backend.inputs(2, 1300, heads=4, kv_heads=2, dim=8)
@@ -236,7 +230,7 @@ def test_score_mods_on_a_folded_pattern_at_an_offset(backend, name):
 
 
 @each_kernel_once
-@WITH_STATISTICS
+@with_statistics
 def test_a_score_mod_may_hide_or_shift_whole_rows_and_be_undefined_outside_the_pattern(backend, through):
     """The shifted rows have equal scores, which float32 can hold at any offset. The truth needs no shift."""
 
@@ -265,7 +259,7 @@ def test_other_tunings_of_the_hopper_kernel(tuning):
 
 
 @grid("pattern", [SINKS], [PALLAS, TPU, TRITON], hopper=[], tpu=[])
-@WITH_STATISTICS
+@with_statistics
 def test_sinks_of_documents_that_span_several_chunks_of_queries(backend, pattern, through):
     ids = np.repeat([[1, 2, 3, 4, 0]], [25, 10, 1015, 45, 5], axis=1)
     inputs = backend.inputs(queries=1100, heads=1)
@@ -273,7 +267,7 @@ def test_sinks_of_documents_that_span_several_chunks_of_queries(backend, pattern
 
 
 @grid("mapped", ["q k v", "q"], [XLA, PALLAS, TPU, TRITON], hopper=["q k v"], tpu=["q"], triton=["q"])
-@WITH_STATISTICS
+@with_statistics
 def test_vmap_of_both_passes(backend, mapped, through):
     q, k, v, d_out = backend.inputs(batch=2, queries=6, heads=1, dim=4)
     if mapped == "q":

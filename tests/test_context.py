@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import SCORE_MODS, XLA, random_packing
+import statistics_truth
+import truth
+from backends import SCORE_MODS, STATISTICS, XLA, cotangents_of, random_packing, with_statistics
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -45,26 +47,41 @@ def thorough(*case):
     ],
     ids=str,
 )
-def test_every_way_of_fetching_keys_gives_the_plain_masks_result(pattern, queries, keys):
+@with_statistics
+def test_every_way_of_fetching_keys_gives_the_plain_masks_result(pattern, queries, keys, through):
     ids = np.stack(
         [np.repeat([1, 2, 3, 0], [15, 24, keys - 41, 2]), random_packing(np.random.default_rng(keys), 1, keys)[0]]
     )
     with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
         inputs = XLA.inputs(2, queries, keys, heads=4, kv_heads=2, dim=8)
-        XLA.check(inputs, pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"])
+        XLA.check(inputs, pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"], through=through)
 
 
 def test_a_bias_gets_its_whole_gradient_round_the_ring():
-    q, k, v, _ = XLA.inputs(queries=32)
+    """Through the statistics too. Odd rows of the pair bias are -1e9, at which float32 holds their equal scores."""
+    q, k, v, d_out = XLA.inputs(queries=32)
     rng = np.random.default_rng(0)
-    biases = attnlab.RelativeBias(rng.standard_normal((2, 9), np.float32)), rng.standard_normal((32, 32), np.float32)
+    table, pairs = rng.standard_normal((2, 9), np.float32), rng.standard_normal((32, 32), np.float32)
+    q[:, 1::2] = pairs[1::2] = 0
+    d_statistics = cotangents_of(STATISTICS, q)
 
-    def loss(biases):
-        return sum((attnlab.attend(q, k, v, Strided(2), bias=each) ** 2).sum() for each in biases)
+    def gradient(bias):
+        def loss(bias):
+            out, stats = attnlab.attend(q, k, v, Strided(2), bias=bias, return_stats=True)
+            return (out * d_out).sum() + sum((getattr(stats, name) * d_statistics[name]).sum() for name in STATISTICS)
 
-    expected = jax.device_get(jax.jit(jax.grad(loss))(biases))
-    with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
-        jax.tree.map(XLA.assert_close, jax.jit(jax.grad(loss))(biases), expected)
+        with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
+            return jax.jit(jax.grad(loss))(bias)
+
+    def d_scores(bias):
+        seen = truth.mask(Strided(2), 1, 32, 32)
+        return statistics_truth.attention(q, k, v, d_out, seen, d_statistics, bias=bias)["d_scores"][0]
+
+    shifted = pairs - np.float32(1e9) * (np.arange(32, dtype=np.float32)[:, None] % 2)
+    XLA.assert_close(gradient(shifted), d_scores(pairs).sum(axis=0))
+    columns = np.clip(np.arange(32)[:, None] - np.arange(32) + 4, 0, 8)
+    expected = np.einsum("hqk,qkc->hc", d_scores(table[:, columns]), np.eye(9)[columns])
+    XLA.assert_close(gradient(attnlab.RelativeBias(table)).values, expected)
 
 
 def test_a_score_mod_may_close_over_arrays():
@@ -72,19 +89,24 @@ def test_a_score_mod_may_close_over_arrays():
         def score_mod(s, head, i, j):
             return jax.nn.relu(s) - jnp.where(j > 0, slopes[head], 0) * (i - j)
 
-        return (attnlab.attend(q, k, v, Causal(), score_mod=score_mod) ** 2).sum()
+        return (attnlab.attend(q, k, v, Causal(), score_mod=score_mod) * d_out).sum()
 
-    inputs = *XLA.inputs(queries=32)[:3], np.array([0.1, 0.3], np.float32)
-    expected = jax.device_get(jax.jit(jax.grad(loss))(*inputs))
+    def in_numpy(_, s, head, i, j):
+        return np.maximum(s, 0) - np.where(j > 0, slopes[head], 0) * (i - j)
+
+    *qkv, d_out = XLA.inputs(queries=32)
+    slopes = np.array([0.1, 0.3], np.float32)
+    expected = truth.attention(*qkv, d_out, truth.mask(Causal(), 1, 32, 32), score_mod=in_numpy)
     with jax.set_mesh(make_mesh({"context": 4, "tensor": 2})):
-        XLA.assert_close(jax.jit(jax.grad(loss))(*inputs), expected)
+        XLA.assert_close(jax.jit(jax.grad(loss))(*qkv, slopes), expected["dq"])
 
 
 def test_explicit_axes_of_any_name():
     mesh = jax.make_mesh((4,), ("tokens",), (AxisType.Explicit,), devices=jax.devices()[:4])
-    qkv = XLA.inputs(queries=32)[:3]
+    *qkv, d_out = XLA.inputs(queries=32)
+    expected = truth.attention(*qkv, d_out, truth.mask(Strided(2), 1, 32, 32))["out"]
     attend = jax.jit(lambda *qkv: attnlab.attend(*qkv, Strided(2)))
-    XLA.assert_close(attend(*jax.device_put(qkv, NamedSharding(mesh, P(None, "tokens")))), attend(*qkv))
+    XLA.assert_close(attend(*jax.device_put(qkv, NamedSharding(mesh, P(None, "tokens")))), expected)
 
 
 def backend_of(kernel):

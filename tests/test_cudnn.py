@@ -62,6 +62,16 @@ def test_calls_with_no_segment_ids(pattern, keys):
     check(CUDNN, CUDNN.inputs(queries=64, keys=keys, heads=4, kv_heads=2), pattern, scale=0.2)
 
 
+@pytest.mark.parametrize("through", [("lse",), ("entropy",)], ids=str)
+def test_our_own_kernel_takes_the_gradients_through_cudnns_statistics(through, calls):
+    """With keys this far from zero, cuDNN's estimate of a query's entropy is too rough to take gradients from."""
+    q, k, v, d_out = CUDNN.inputs(queries=32, heads=1)
+    k[..., 0] += 8
+    CUDNN.check([q, k, v, 0 * d_out], Causal(), through=through)
+    assert ("forward", "plain") in calls or not STANDS_IN
+    assert ("backward", "plain") not in calls
+
+
 def test_the_unpacked_tuning_gives_cudnn_only_whole_rows(calls):
     backend = dataclasses.replace(CUDNN, instead=cudnn.CuDnn(cudnn.UNPACKED))
     for way in ("plain", "packed"):

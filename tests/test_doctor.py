@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import planted
 import pytest
+import statistics_truth
 import truth
 from backends import XLA
 from planted import Estimating, Planted
@@ -130,6 +131,33 @@ def test_a_library_call_uses_a_kernel_that_passes(plant):
     plant(Planted())
     library_call()
     assert chosen() == Planted()
+
+
+THROUGH_ENTROPY = dataclasses.replace(OF_THE_LIBRARY_CALL, entropy_gradient=True)
+
+
+def test_the_entropys_gradient_is_checked_when_first_taken_and_a_kernel_that_fails_gives_way(plant, caplog):
+    faulty = Planted("drops the entropy term")
+    plant(faulty)
+    store(faulty, OF_THE_LIBRARY_CALL, 1)
+    q, k, v, d_out = XLA.inputs(queries=40, dim=8)
+
+    def entropy(k):
+        return attnlab.attend(q, k, v, Causal(), return_stats=True)[1].entropy.sum()
+
+    with never_again():
+        jax.eval_shape(entropy, k)
+        jax.eval_shape(jax.grad(lambda k: attnlab.attend(q, k, v, Causal(), return_stats=True)[1].lse.sum()), k)
+    expected = statistics_truth.attention(q, k, v, 0 * d_out, truth.mask(Causal(), 1, 40, 40), {"entropy": 1})
+    XLA.assert_close(jax.jit(jax.grad(entropy))(k), expected["dk"])
+    assert f"gave wrong results ({THROUGH_ENTROPY})" in caplog.text and chosen() == faulty
+
+
+def test_a_sound_kernel_passes_the_check_of_the_entropys_gradient_and_stands_in_for_a_tuning_that_fails(plant):
+    plant(Planted("tuned"), Planted(), Estimating())
+    verdicts.remember(Check(Planted("tuned"), THROUGH_ENTROPY, current_device()), Verdict("wrong"))
+    assert selection.for_entropy_gradient(OF_THE_LIBRARY_CALL, current_device(), Planted("tuned")) == Planted()
+    assert Estimating() not in [check.backend for check in examining.checks_for(THROUGH_ENTROPY, current_device())]
 
 
 @pytest.mark.parametrize("fault", ["sees one key too few", "wrong entropy"])
