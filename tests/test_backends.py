@@ -100,12 +100,20 @@ def test_long_inputs_cross_blocks_and_bundles_of_rows(backend, pattern, through)
     backend.check(inputs, pattern, segment_ids=np.stack([ids, ids[::-1] % 3]), through=through)
 
 
-@grid("length", [1, 127, 129, 192, 600, 1000], hopper=[], tpu=[600], triton=[1, 129])
+@grid(
+    "length",
+    [1, 127, 129, 192, 600, 1000],
+    reference=[1, 129],
+    xla=[1, 129, 600, 1000],
+    hopper=[],
+    tpu=[600],
+    triton=[1, 129],
+)
 def test_lengths_off_the_block(backend, length):
     backend.check(backend.inputs(queries=length, heads=1), Causal())
 
 
-@grid("dim", [48, 80, 96, 128], hopper=[128], tpu=[128], triton=[128])
+@grid("dim", [48, 80, 96, 128], reference=[128], xla=[48, 128], hopper=[128], tpu=[128], triton=[128])
 def test_head_widths(backend, dim):
     """Long enough for a kernel's pipeline to wrap round, and for some blocks to need no mask."""
     backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(300))
