@@ -16,7 +16,7 @@ from attnlab.attention.distributed import on_each_device
 from attnlab.attention.doctor.kinds import CallKind
 from attnlab.attention.patterns import Pattern
 from attnlab.errors import InputError
-from attnlab.kernels.problem import Result, SplitLse
+from attnlab.kernels.problem import Lse, Result, SplitLse
 
 
 class Stats(NamedTuple):
@@ -29,6 +29,11 @@ class Stats(NamedTuple):
     backend: Backend | None = None  # in a model, the one that ran
     # With a bias or a score_mod: what `lse` lost in being rounded to float32. Near -1e9, that is log2 of the whole sum.
     lse_remainder: Float[Array, "batch heads queries"] | None = None
+
+    @property
+    def exact_lse(self) -> Lse:
+        """`lse` with its remainder, as a pytree from which weights can be recomputed."""
+        return self.lse if self.lse_remainder is None else SplitLse(self.lse, self.lse_remainder)
 
     @property
     def entropy_share(self) -> Float[Array, "batch heads queries"]:

@@ -56,7 +56,7 @@ class SplitLse(NamedTuple):
         return lse if isinstance(lse, cls) else (lse, None)
 
 
-type Lse = Any  # Float[Array, "batch heads queries"], or a SplitLse of two such arrays
+type Lse = Any  # an array with a value for each query, or a SplitLse of two such arrays
 
 
 class Result(NamedTuple):

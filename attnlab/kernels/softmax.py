@@ -85,6 +85,13 @@ def _lse(peak: Float[Array, "*queries"], log_total: Float[Array, "*queries"], sp
     return SplitLse(rounded, log_total - (rounded - peak))
 
 
+def log_weights(scores: Float[Array, "*queries keys"], lse: Lse) -> Float[Array, "*queries keys"]:
+    """The log2 of the final weights, from base-2 scores."""
+    rounded, remainder = SplitLse.parts_of(lse)
+    log_p = scores - per_row(rounded, scores)
+    return log_p if remainder is None else log_p - per_row(remainder, scores)
+
+
 def score_gradient(p: Array, log_p: Array, dp: Array, delta: Array, d_entropy: Array | None = None) -> Array:
     """The gradient of the scores, from the weights `p`, their log2 and their gradient `dp`. All broadcast together.
 

@@ -31,18 +31,14 @@ def forward(problem: Problem, entropy: bool) -> Result:
     return tiling.unbundle_result(*lax.map(attend_bundle, tiling.bundles))
 
 
-def weights(
-    tiling: Tiling, bundle: Bundle, step: Array, lse: Float[Array, "tiles share*tile"]
-) -> Float[Array, "tiles share*tile block"]:
+def weights(tiling: Tiling, bundle: Bundle, step: Array, lse: Lse) -> Float[Array, "tiles share*tile block"]:
     """One step's final attention weights, recomputed."""
     return jnp.exp2(_log_weights(tiling, bundle, step, lse))
 
 
-def _log_weights(
-    tiling: Tiling, bundle: Bundle, step: Array, lse: Float[Array, "tiles share*tile"]
-) -> Float[Array, "tiles share*tile block"]:
+def _log_weights(tiling: Tiling, bundle: Bundle, step: Array, lse: Lse) -> Float[Array, "tiles share*tile block"]:
     scores, gain = tiling.scores_and_gain(bundle, step)
-    return scores * gain - per_row(lse, scores)
+    return softmax.log_weights(scores * gain, lse)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
