@@ -128,17 +128,23 @@ class Tiling:
         return product("tqd,tkd->tqk", bundle.q, self.k[self.blocks(bundle, step)])
 
     def scores(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
-        """A step's masked scores. Plain ones are not yet scaled."""
-        scoring, scores = self.problem.scoring, self.dot_products(bundle, step)
-        if not scoring.is_plain:
-            modified = scoring.modify(self.split_heads(scores) * scoring.scale, *self.indices(bundle, step))
-            scores = modified.reshape(scores.shape)
-        return jnp.where(self.mask(bundle, step), scores, HIDDEN)
+        """A step's masked scores, for ranking. Plain ones are not yet scaled."""
+        return jnp.where(self.mask(bundle, step), self._unmasked_scores(bundle, step), HIDDEN)
 
     def scores_and_gain(self, bundle: Bundle, step: Array) -> tuple[Float[Array, "tiles share*tile block"], float]:
         """As `softmax.step` takes them: their product is in base 2."""
-        scoring, scores = self.problem.scoring, self.scores(bundle, step)
-        return (scores, scoring.scale * LOG2_E) if scoring.is_plain else (in_base_two(scores), 1.0)
+        scoring = self.problem.scoring
+        if scoring.is_plain:
+            return self.scores(bundle, step), scoring.scale * LOG2_E
+        # With the mask anywhere but last, XLA works out the scores again for each of their uses.
+        return jnp.where(self.mask(bundle, step), in_base_two(self._unmasked_scores(bundle, step)), HIDDEN), 1.0
+
+    def _unmasked_scores(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
+        scoring, scores = self.problem.scoring, self.dot_products(bundle, step)
+        if scoring.is_plain:
+            return scores
+        modified = scoring.modify(self.split_heads(scores) * scoring.scale, *self.indices(bundle, step))
+        return modified.reshape(scores.shape)
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
