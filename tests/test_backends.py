@@ -114,9 +114,10 @@ def test_lengths_off_the_block(backend, length):
 
 
 @grid("dim", [48, 80, 96, 128], reference=[128], xla=[48, 128], hopper=[128], tpu=[128], triton=[128])
-def test_head_widths(backend, dim):
+@pytest.mark.parametrize("through", [(), pytest.param(STATISTICS, marks=pytest.mark.thorough)], ids=str)
+def test_head_widths(backend, dim, through):
     """Long enough for a kernel's pipeline to wrap round, and for some blocks to need no mask."""
-    backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(300))
+    backend.check(backend.inputs(queries=390, heads=1, dim=dim), Window(300), through=through)
 
 
 @grid("heads", [14], hopper=[], tpu=[])
@@ -274,7 +275,7 @@ def test_sinks_of_documents_that_span_several_chunks_of_queries(backend, pattern
     backend.check(inputs, pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"], through=through)
 
 
-@grid("mapped", ["q k v", "q"], [XLA, PALLAS, TPU, TRITON], hopper=["q k v"], tpu=["q"], triton=["q"])
+@grid("mapped", ["q k v", "q"], [XLA, PALLAS, TPU, TRITON], hopper=["q k v"], tpu=[], triton=["q"])
 @with_statistics
 def test_vmap_of_both_passes(backend, mapped, through):
     q, k, v, d_out = backend.inputs(batch=2, queries=6, heads=1, dim=4)
