@@ -1,17 +1,21 @@
 """The arguments of `attend`, checked and gathered into one pytree."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.documents import Queries, locate
+from attnlab.attention import arguments, padding, promises
+from attnlab.attention.documents import Queries, as_int32, checked_ids, exceeds_int32, locate
 from attnlab.attention.parts import Part
 from attnlab.attention.patterns import Causal, Full, Pattern, TopK, Window
+from attnlab.attention.streaming import Rotate, SinkPositions, ViewpointScoring, has_bias_by_query, with_cache_positions
+from attnlab.checking import conform
 from attnlab.errors import InputError
-from attnlab.kernels.scoring import PairBias, RelativeBias, ScoreFunction, ScoreMod, Scoring, static
+from attnlab.kernels.problem import Result
+from attnlab.kernels.scoring import RelativeBias, ScoreFunction, Scoring, static
 
 
 class StandardMask(NamedTuple):
@@ -39,6 +43,18 @@ class Call:
         """What a part's span indexes, with the keys' positions."""
         return part.memory or (self.k, self.v, jnp.broadcast_to(jnp.arange(self.k.shape[1]), self.k.shape[:2]))
 
+    def queries_and_scoring(self, part: Part) -> tuple[Array, Int[Array, "batch queries"], Scoring]:
+        """The queries that a part's keys are scored with, the positions to give the scoring, and that scoring."""
+        if part.viewpoint is None:
+            return self.q, self.queries.position, self.scoring
+        if has_bias_by_query(self.scoring):
+            scoring = ViewpointScoring.of(self.scoring, part.viewpoint, self.queries)
+            return part.viewpoint.q, self.queries.position, scoring
+        return part.viewpoint.q, part.viewpoint.positions, self.scoring
+
+    def ignoring_padding_cotangents(self, result: Result) -> Result:
+        return padding.ignore_cotangents(result, self.queries) if self.packed else result
+
     def key_shape(self, part: Part) -> tuple[int, ...]:
         return (part.memory.k if part.memory else self.k).shape
 
@@ -58,42 +74,102 @@ def prepare(
     segment_ids: Int[Array, "batch keys"] | None = None,
     query_segment_ids: Int[Array, "batch queries"] | None = None,
     query_offset: Int[Array, ""] | int | None = None,
-    scale: float | None = None,
-    score_mod: ScoreFunction | None = None,
-    bias: Float[Array, "#batch #heads #queries #keys"] | RelativeBias | None = None,
+    **options: Any,
 ) -> Call:
+    """The call for the arguments of `attend`. The other options are those of `assemble`."""
     q, k, v = (jnp.asarray(x) for x in (q, k, v))
-    _check_tensors(q, k, v)
-    (batch, length, heads, dim), keys = q.shape, k.shape[1]
-    _check_ids("segment_ids", segment_ids, (batch, keys))
-    _check_ids("query_segment_ids", query_segment_ids, (batch, length))
-    _check_ids("query_offset", query_offset, ())
+    arguments.check_tensors(q, k, v)
+    (batch, length), keys = q.shape[:2], k.shape[1]
+    segment_ids, query_segment_ids = as_int32(
+        checked_ids("segment_ids", segment_ids, (batch, keys)),
+        checked_ids("query_segment_ids", query_segment_ids, (batch, length)),
+    )
+    if exceeds_int32(checked_ids("query_offset", query_offset, ())):
+        raise InputError(f"query_offset must fit in 32 bits, and {query_offset} does not.")
     if query_segment_ids is not None and segment_ids is None:
         raise InputError("query_segment_ids needs segment_ids, to say which keys each document has.")
     if segment_ids is not None and query_segment_ids is None and length > keys:
         raise InputError(f"With more queries ({length}) than keys ({keys}), segment_ids needs query_segment_ids.")
-    if isinstance(pattern, type) or not isinstance(pattern, Pattern):
-        raise InputError(f"The pattern must be an object with a parts() method, such as Causal(), not {pattern!r}.")
 
     offset = keys - length if query_offset is None else query_offset
     queries = locate(batch, length, keys, offset, segment_ids, query_segment_ids)
-    parts = _clip_parts(tuple(pattern.parts(queries)), queries, keys)
-    if not parts:
-        raise InputError(f"{type(pattern).__name__}.parts() returned no parts.")
+    if isinstance(queries.position, jax.core.Tracer):
+        check_pattern_while_tracing(pattern, batch, length, keys, offset, segment_ids, query_segment_ids)
+    packed = segment_ids is not None
+    if packed:
+        q, k, v = padding.zero_inputs(q, k, v, queries, segment_ids)
+    call = assemble(q, k, v, pattern, queries, keys, offset, **options)
+
+    parts = call.parts
+    if query_segment_ids is not None:  # neighbouring queries may then belong to any documents
+        parts = tuple(dataclasses.replace(part, same_start=None) for part in parts)
+    known_offset = keys - length if query_offset is None else None
+    is_self_attention = known_offset == 0 and query_segment_ids is None
+    mask = _standard_mask(pattern, keys) if is_self_attention or (type(pattern) is Full and not packed) else None
+    return dataclasses.replace(call, parts=parts, known_offset=known_offset, packed=packed, mask=mask)
+
+
+def assemble(
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads dim"],
+    pattern: Pattern,
+    queries: Queries,
+    keys: int,
+    offset: Int[Array, ""] | int,
+    /,
+    *,
+    scale: Float[Array, ""] | float | None = None,
+    score_mod: ScoreFunction | None = None,
+    bias: Float[Array, "#batch #heads #queries #keys"] | RelativeBias | None = None,
+    sink_positions: SinkPositions = "text",
+    rotate: Rotate | None = None,
+    **unknown: Any,
+) -> Call:
+    """The call for queries that have been located among so many keys. A cache holds those keys by itself."""
+    arguments.refuse_options("attend", unknown, prepare.__kwdefaults__ | assemble.__kwdefaults__)  # type: ignore[operator]
+    batch, length, heads, dim = q.shape
+    parts, top_k, is_broken = _spans(pattern, queries, keys)
+    for part in parts:
+        arguments.check_memory(part, k)
+    if is_broken is not None:  # traced code cannot raise, and a wrong pattern must not pass for a right one
+        q = jnp.where(is_broken[..., None, None], jnp.nan, q)
+
+    if scale is not None:
+        arguments.check_scale(scale)
+    if isinstance(scale, jax.core.Tracer):  # kernels compile their scale in, so the queries take this one
+        q, scale = (q.astype(jnp.float32) * (scale * dim**0.5)).astype(q.dtype), None
     scoring = Scoring(
-        score_mod=None if score_mod is None else _without_gradient(ScoreMod.trace(score_mod)),
-        bias=None if bias is None else _checked_bias(bias, (batch, heads, length, keys), offset, parts),
+        score_mod=None if score_mod is None else arguments.checked_score_mod(score_mod),
+        bias=None if bias is None else arguments.checked_bias(bias, (batch, heads, length, k.shape[1]), offset, parts),
         scale=dim**-0.5 if scale is None else float(scale),
         heads=heads,
     )
-    keep = pattern.k if isinstance(pattern, TopK) else None
-    known_offset = keys - length if query_offset is None else None
-    packed = segment_ids is not None
-    if query_segment_ids is not None:  # neighbouring queries may then belong to any documents
-        parts = tuple(dataclasses.replace(part, same_start=None) for part in parts)
-    is_self_attention = known_offset == 0 and query_segment_ids is None
-    mask = _standard_mask(pattern, keys) if is_self_attention or (type(pattern) is Full and not packed) else None
-    return Call(q, k, v, queries, parts, scoring, keep, known_offset, packed, mask)
+
+    parts = tuple(map(padding.zero_unseen_memory, parts))
+    if conform(sink_positions, SinkPositions, "sink_positions") == "cache":
+        parts = tuple(with_cache_positions(part, q, queries, rotate) for part in parts)
+    return Call(q, k, v, queries, parts, scoring, keep=top_k, known_offset=None)
+
+
+def check_pattern_while_tracing(pattern: Pattern, batch: int, length: int, keys: int, *placement: Any) -> None:
+    """Refuses a user's pattern whose spans are wrong, if no traced value decides them. The arguments are `locate`'s."""
+    if not promises.is_trusted(pattern) and jax.sharding.get_abstract_mesh().empty:  # a mesh may have no real devices
+        with jax.ensure_compile_time_eval():
+            _spans(pattern, locate(batch, length, keys, *placement), keys)
+
+
+def _spans(
+    pattern: Pattern, queries: Queries, keys: int
+) -> tuple[tuple[Part, ...], int | None, Bool[Array, "batch queries"] | None]:
+    """The parts clipped to their documents, top-k's k, and the traced queries for which a part breaks a promise."""
+    arguments.check_pattern_type(pattern)
+    parts = arguments.checked_parts(pattern, pattern.parts(queries), queries.position.shape)
+    top_k = pattern.k if isinstance(pattern, TopK) else next((part.top_k for part in parts if part.top_k), None)
+    if top_k is not None:
+        arguments.check_top_k(pattern, parts)
+    parts = _clip_parts(parts, queries, keys)
+    return parts, top_k, None if promises.is_trusted(pattern) else promises.require_promises(pattern, parts, queries)
 
 
 def _standard_mask(pattern: Pattern, keys: int) -> StandardMask | None:
@@ -108,51 +184,3 @@ def _standard_mask(pattern: Pattern, keys: int) -> StandardMask | None:
 @jax.jit(static_argnums=2)
 def _clip_parts(parts: tuple[Part, ...], queries: Queries, keys: int) -> tuple[Part, ...]:
     return tuple(part.clipped(queries, part.memory.k.shape[1] if part.memory else keys) for part in parts)
-
-
-def _check_tensors(q: Array, k: Array, v: Array) -> None:
-    shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
-    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3] or 0 in q.shape + k.shape:
-        raise InputError(
-            f"Expected q [batch, queries, heads, dim] and k, v [batch, keys, kv_heads, dim]; got {shapes}."
-        )
-    if q.shape[2] % k.shape[2]:
-        raise InputError(f"The key/value heads must divide the query heads; got {shapes}.")
-    if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
-        raise InputError(f"q, k and v need one floating-point type; got {q.dtype}, {k.dtype} and {v.dtype}.")
-
-
-def _check_ids(name: str, ids: Array | int | None, shape: tuple[int, ...]) -> None:
-    if ids is not None and (jnp.shape(ids) != shape or jnp.result_type(ids).kind not in "iub"):
-        raise InputError(f"{name} must be integers of shape {shape}, not {jnp.result_type(ids)} {jnp.shape(ids)}.")
-
-
-def _checked_bias(
-    bias: Array | RelativeBias, scores: tuple[int, int, int, int], offset: Array | int, parts: tuple[Part, ...]
-) -> RelativeBias | PairBias:
-    if isinstance(bias, RelativeBias):
-        shape = bias.values.shape
-        if len(shape) != 2 or shape[0] not in (1, scores[1]) or shape[1] % 2 == 0:
-            raise InputError(f"A RelativeBias needs the shape [{scores[1]} or 1, 2 * radius + 1], not {shape}.")
-        return bias
-    values = jnp.array(bias, ndmin=4, copy=False)
-    if values.ndim != 4 or any(size not in (1, full) for size, full in zip(values.shape, scores, strict=True)):
-        raise InputError(f"bias {values.shape} does not broadcast to [batch, heads, queries, keys] = {scores}.")
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        raise InputError(f"bias is added to the scores, so it must be floating-point, not {values.dtype}.")
-    if any(part.memory for part in parts):
-        raise InputError("A bias for each pair cannot cover a part that brings its own keys. Use a RelativeBias.")
-    return PairBias(values, offset)
-
-
-@jax.custom_jvp
-def _without_gradient(score_mod: ScoreMod) -> ScoreMod:
-    return score_mod
-
-
-@_without_gradient.defjvp
-def _(primals: tuple[ScoreMod], tangents: tuple[ScoreMod]) -> tuple[ScoreMod, ScoreMod]:
-    raise InputError(
-        "score_mod closes over a value that is being differentiated, and kernels give it no gradient. "
-        "Pass learned terms as bias=, or wrap the value in jax.lax.stop_gradient."
-    )

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from attnlab.attention.call import Call
 from attnlab.attention.context.fetching import fetch_keys
 from attnlab.attention.documents import Queries
-from attnlab.attention.parts import Memory
+from attnlab.attention.parts import Memory, Viewpoint
 from attnlab.kernels.problem import Result
 from attnlab.kernels.scoring import PairBias
 from attnlab.sharding.mesh import BATCH, CONTEXT, TENSOR
@@ -44,14 +44,17 @@ class Split(NamedTuple):
 
 
 def on_each_device(run: Callable[[Call], Result], call: Call) -> Result:
+    def run_on_share(share: Call) -> Result:
+        return share.ignoring_padding_cotangents(run(share))
+
     if (split := Split.of(call)) is None:
-        return run(call)
+        return run_on_share(call)
 
     def run_locally(local: Call) -> Result:
         count = local.q.shape[2]
         first = lax.axis_index(split.heads) * count if split.heads else 0
         local = dataclasses.replace(local, scoring=dataclasses.replace(local.scoring, heads=count, first_head=first))
-        return run(fetch_keys(local, split.queries, split.keys is not None) if split.queries else local)
+        return run_on_share(fetch_keys(local, split.queries, split.keys is not None) if split.queries else local)
 
     specs = _specs(call, split)
     per_query = P(specs.q[0], split.heads, split.queries)
@@ -69,8 +72,12 @@ def _specs(call: Call, split: Split) -> Any:
     per_query: Any = P(batch, queries)
     q, k, own = (cast(Any, P(batch, tokens, heads)) for tokens in (queries, keys, None))
     memory = Memory(own, own, cast(Any, P(batch)))
+    viewpoint = Viewpoint(q, per_query)
     parts = tuple(
-        dataclasses.replace(p, start=per_query, end=per_query, memory=p.memory and memory) for p in call.parts
+        dataclasses.replace(
+            part, start=per_query, end=per_query, memory=part.memory and memory, viewpoint=part.viewpoint and viewpoint
+        )
+        for part in call.parts
     )
     scoring = jax.tree.map(lambda _: P(), call.scoring)
     if (bias := call.scoring.bias) is not None:

@@ -1,12 +1,15 @@
 """Where each query's document lies among the keys. A run of equal segment ids is a document, and 0 is padding."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
+
+from attnlab.errors import InputError
 
 
 class Queries(NamedTuple):
@@ -15,6 +18,38 @@ class Queries(NamedTuple):
     position: Int[Array, "batch queries"]
     document_start: Int[Array, "batch queries"]
     document_end: Int[Array, "batch queries"]
+
+    @property
+    def is_real(self) -> Bool[Array, "batch queries"]:
+        """False for padding."""
+        return self.document_end > self.document_start
+
+
+def checked_ids(name: str, ids: Any, shape: tuple[int, ...]) -> Any:
+    """Integers of that shape, as a JAX or NumPy array, or None."""
+    if ids is None:
+        return None
+    ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    if ids.shape != shape or ids.dtype.kind not in "iub":
+        raise InputError(f"{name} must be integers of shape {shape}, not {ids.dtype} {ids.shape}.")
+    return ids
+
+
+def exceeds_int32(ids: Any) -> bool:
+    """JAX would silently drop the high bits of such a NumPy array."""
+    return isinstance(ids, np.ndarray) and bool((ids.astype(np.int32) != ids).any())
+
+
+def as_int32(*segment_ids: Any) -> tuple[Any, ...]:
+    """Ids that do not fit, such as hashes, are renumbered. Equal ids stay equal across the arrays, and 0 stays 0."""
+    if not any(map(exceeds_int32, segment_ids)):
+        return segment_ids
+    if any(isinstance(ids, jax.core.Tracer) for ids in segment_ids):
+        raise InputError("Segment ids must fit in 32 bits when the ids that they are matched with are traced.")
+    wide = [None if ids is None else np.asarray(ids).astype(np.int64) for ids in segment_ids]
+    known = np.unique(np.concatenate([[0], *(ids.ravel() for ids in wide if ids is not None)]))
+    zero = known.searchsorted(0)
+    return tuple(None if ids is None else (known.searchsorted(ids) - zero).astype(np.int32) for ids in wide)
 
 
 def document_bounds(segment_ids: Int[Array, "batch keys"]) -> tuple[Int[Array, "batch keys"], Int[Array, "batch keys"]]:

@@ -23,10 +23,11 @@ class Folding:
     def problem(self) -> Problem:
         position = self.call.queries.position
         k, v, key_positions = self.call.keys_and_values(self.part)
-        start, end, query_positions = (self.per_query(x[:, None]) for x in (*self.part.rows(position), position))
+        q, scored_at, scoring = self.call.queries_and_scoring(self.part)
+        start, end, query_positions = (self.per_query(x[:, None]) for x in (*self.part.rows(position), scored_at))
         key_positions = self._keys(key_positions[..., None]).mT
-        q, k, v = self._queries(self.call.q), self._keys(k), self._keys(v)
-        return Problem(q, k, v, start, end, query_positions, key_positions, self.call.scoring, self.part.reach)
+        q, k, v = self._queries(q), self._keys(k), self._keys(v)
+        return Problem(q, k, v, start, end, query_positions, key_positions, scoring, self.part.reach)
 
     def upstream(self, upstream: Upstream) -> Upstream:
         return upstream.folded(self._queries, self.per_query)

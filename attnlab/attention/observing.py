@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
+from attnlab.attention.parts import Part
 from attnlab.kernels import top_k, xla
 from attnlab.kernels.softmax import LOG2_E
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling
@@ -38,29 +39,34 @@ def histogram(
     return totals.at[*index, bins].add(weights, mode="drop", wrap_negative_indices=False)
 
 
+def _at_true_places(part: Part, by_row: bool) -> Part:
+    """The part whose positions a visitor is told. Sinks are scored from within the cache, but they lie in the text."""
+    memory = part.memory
+    if by_row and memory:
+        memory = memory._replace(positions=jnp.indices(memory.positions.shape)[1])
+    return dataclasses.replace(part, memory=memory, viewpoint=None)
+
+
 def _reduce_part(folding: Folding, lse: Array, visit: Visit, size: int, by_row: bool) -> Array:
     problem, keep = folding.problem(), folding.call.keep
     selection = None if keep is None else top_k.Selection(problem, keep)
     tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
     zeros = jnp.zeros((tiling.sizes.tiles, tiling.share, tiling.sizes.tile, size))
-    numbering = tiling
-    if by_row and (memory := folding.part.memory):
-        rows = jnp.indices(memory.positions.shape)[1]
-        part = dataclasses.replace(folding.part, memory=memory._replace(positions=rows))
-        numbering = Tiling(Folding(folding.call, part).problem(), tiling.sizes)
+    numbering = Tiling(Folding(folding.call, _at_true_places(folding.part, by_row)).problem(), tiling.sizes)
 
-    def reduce_bundle(inputs: tuple[Bundle, Array, Array]) -> Array:
-        bundle, lse, chosen = inputs
+    def reduce_bundle(inputs: tuple[Bundle, Array, Array, Array]) -> Array:
+        bundle, true_positions, lse, chosen = inputs
 
         def visit_block(step: Array, vectors: Array) -> Array:
             weights = tiling.split_heads(xla.weights(tiling, bundle, step, lse))
-            return visit(vectors, weights, numbering.indices(bundle, step))
+            return visit(vectors, weights, numbering.indices(bundle._replace(positions=true_positions), step))
 
         if selection is None:
             return lax.fori_loop(0, bundle.steps, visit_block, zeros)
         scores, where = selection.scores(bundle, chosen)
         return visit(zeros, tiling.split_heads(jnp.exp2(scores * LOG2_E - lse[..., None])), where)
 
-    inputs = tiling.bundles, tiling.bundle_per_query(folding.per_query(lse)), selection and selection.chosen
+    lse = tiling.bundle_per_query(folding.per_query(lse))
+    inputs = tiling.bundles, numbering.bundles.positions, lse, selection and selection.chosen
     vectors = lax.map(reduce_bundle, inputs)
     return folding.unfold_queries(tiling.unbundle(vectors.reshape(*vectors.shape[:2], -1, size))).swapaxes(1, 2)

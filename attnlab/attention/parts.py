@@ -47,7 +47,12 @@ class Part:
     # A promise that spreads the backward pass of sink tokens: among this many consecutive queries, all spans that are
     # not empty have the same start.
     same_start: int | None = static(default=None)
-    ring: Any = static(default=None)  # set by context parallelism: the mesh axis over which `memory` is spread
+    # Set this for sink tokens. Where positions count within the cache, this part sees no query further than this from
+    # the start of its document.
+    max_position: int | None = static(default=None)
+    # attnlab sets the rest.
+    top_k: int | None = static(default=None)  # only this many of the keys are attended to: those that score highest
+    ring: Any = static(default=None)  # with context parallelism, the mesh axis over which `memory` is spread
     viewpoint: Viewpoint | None = None
 
     def clipped(self, queries: Queries, keys: int) -> "Part":
@@ -59,7 +64,8 @@ class Part:
         if self.step < max(keys, 2):
             return dataclasses.replace(self, start=start, end=end)
         only = queries.position % self.step  # a step this long leaves one key at most
-        return Part(jnp.clip(only, start, end), jnp.clip(only + 1, start, end), reach=1, memory=self.memory)
+        start, end = jnp.clip(only, start, end), jnp.clip(only + 1, start, end)
+        return Part(start, end, reach=1, memory=self.memory, max_position=self.max_position, top_k=self.top_k)
 
     def rows(self, position: Int[Array, "batch queries"]) -> tuple[Array, Array]:
         """The span among the keys that share the query's remainder, which is the span itself at step 1."""

@@ -47,7 +47,7 @@ class Window:
     def __post_init__(self) -> None:
         check_types(self)
         _check_counts(self, "size")
-        require_at_least(0, self, "sinks")
+        _check_counts(self, "sinks", least=0)
 
     def parts(self, queries: Queries) -> Sequence[Part]:
         window = _neighbours(queries, self.size, self.causal)
@@ -55,8 +55,10 @@ class Window:
             return [window]
         first = queries.document_start
         end = jnp.minimum(first + self.sinks, window.start)
+        in_a_full_cache = self.sinks + self.size - 1  # the query's position, once tokens are being evicted
         # A document's first `size` queries find the sinks in their window, which keeps two documents' spans apart.
-        return [window, Part(first, end, reach=self.sinks, opening=True, same_start=self.size)]
+        sinks = Part(first, end, reach=self.sinks, opening=True, same_start=self.size, max_position=in_a_full_cache)
+        return [window, sinks]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +122,8 @@ class TopK:
 
     def parts(self, queries: Queries) -> Sequence[Part]:
         """The keys to choose from."""
-        return (Causal() if self.causal else Full()).parts(queries)
+        end = queries.position + 1 if self.causal else queries.document_end
+        return [Part(queries.document_start, end, top_k=self.k)]
 
 
 def _neighbours(queries: Queries, size: int, causal: bool, step: int = 1) -> Part:
@@ -129,9 +132,9 @@ def _neighbours(queries: Queries, size: int, causal: bool, step: int = 1) -> Par
     return Part(queries.position - distance, queries.position + ahead + 1, step, reach, within=(distance, ahead))
 
 
-def _check_counts(pattern: Pattern, *fields: str) -> None:
+def _check_counts(pattern: Pattern, *fields: str, least: int = 1) -> None:
     for field in fields:
         value = getattr(pattern, field)
-        if not 1 <= value <= MAX_LENGTH:
+        if not least <= value <= MAX_LENGTH:
             name = f"{type(pattern).__name__}.{field}"
-            raise InputError(f"{name} must be a whole number from 1 to {MAX_LENGTH:,}, not {value!r}.")
+            raise InputError(f"{name} must be a whole number from {least} to {MAX_LENGTH:,}, not {value!r}.")

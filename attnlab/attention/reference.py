@@ -1,11 +1,15 @@
 """Textbook attention on the full matrix. It shares no arithmetic with the kernels, so that it can judge them."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from attnlab.attention.call import Call
+from attnlab.attention.parts import Viewpoint
 from attnlab.kernels.problem import Result
+from attnlab.kernels.scoring import PairBias
 from attnlab.kernels.softmax import HIDDEN, LOG2_E
 
 
@@ -13,17 +17,17 @@ def attend(call: Call) -> Result:
     p, lse = weights(call)
     out = jnp.einsum("bhqk,bkhd->bqhd", p, _all_keys(call)[1], precision="highest")
     entropy = -(p * jnp.log2(jnp.where(p > 0, p, 1.0))).sum(axis=-1)  # log2(0) would make the gradient NaN
-    return Result(out.astype(call.q.dtype), lse * LOG2_E, entropy)
+    return call.ignoring_padding_cotangents(Result(out.astype(call.q.dtype), lse * LOG2_E, entropy))
 
 
 def weights(call: Call) -> tuple[Float[Array, "batch heads queries keys"], Float[Array, "batch heads queries"]]:
     """The weights and their natural log-sum-exp. The keys of parts that bring their own follow the others."""
-    k, _, key_positions = _all_keys(call)
     seen = mask(call)[:, None]
-    scores = jnp.einsum("bqhd,bkhd->bhqk", call.q.astype(k.dtype), k, precision="highest") * call.scoring.scale
-    batch, head = jnp.arange(len(k))[:, None, None, None], jnp.arange(k.shape[2])[:, None, None]
-    query, key = call.queries.position[:, None, :, None], key_positions[:, None, None, :]
-    scores = call.scoring.modify(jnp.where(seen, scores, 0.0), batch, head, query, key)
+    scores = _scores(call, Viewpoint(call.q, call.queries.position), seen)
+    for index, part in enumerate(call.parts):
+        if part.viewpoint is not None:
+            in_part = mask(call, only=index)[:, None]
+            scores = jnp.where(in_part, _scores(call, part.viewpoint, in_part), scores)
     seen &= ~(scores <= HIDDEN)
     if call.keep is not None:
         order = jnp.argsort(jnp.where(seen, -scores, jnp.inf), axis=-1, stable=True)
@@ -32,13 +36,27 @@ def weights(call: Call) -> tuple[Float[Array, "batch heads queries keys"], Float
     return jnp.where(seen, jax.nn.softmax(scores, axis=-1), 0.0), jax.nn.logsumexp(scores, axis=-1)
 
 
-def mask(call: Call) -> Bool[Array, "batch queries keys"]:
+def _scores(
+    call: Call, viewpoint: Viewpoint, seen: Bool[Array, "batch 1 queries keys"]
+) -> Float[Array, "batch heads queries keys"]:
+    scoring, (k, _, key_positions) = call.scoring, _all_keys(call)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", viewpoint.q.astype(k.dtype), k, precision="highest") * scoring.scale
+    batch, head = jnp.arange(len(k))[:, None, None, None], jnp.arange(k.shape[2])[:, None, None]
+    query, key = viewpoint.positions[:, None, :, None], key_positions[:, None, None, :]
+    scores = dataclasses.replace(scoring, bias=None).modify(jnp.where(seen, scores, 0.0), batch, head, query, key)
+    if isinstance(scoring.bias, PairBias):  # its rows are the queries themselves, from any viewpoint
+        query = call.queries.position[:, None, :, None]
+    return dataclasses.replace(scoring, score_mod=None).modify(scores, batch, head, query, key)
+
+
+def mask(call: Call, only: int | None = None) -> Bool[Array, "batch queries keys"]:
+    """The keys that each query sees through any part, or through `only` the part with that index."""
     position = call.queries.position[..., None]
     columns = [jnp.zeros((*position.shape[:2], call.k.shape[1]), bool)]
-    for part in call.parts:
+    for index, part in enumerate(call.parts):
         key = jnp.arange(call.key_shape(part)[1])
         start, end = (jnp.expand_dims(bound, -1) for bound in (part.start, part.end))
-        seen = (key >= start) & (key < end) & ((position - key) % part.step == 0)
+        seen = (key >= start) & (key < end) & ((position - key) % part.step == 0) & (only in (None, index))
         if part.memory is None:
             columns[0] |= seen
         else:

@@ -72,7 +72,10 @@ def select_queries(call: Call, first: Int[Array, ""] | int, count: int) -> Call:
     def cut(x: Array | int) -> Array:
         return lax.dynamic_slice_in_dim(jnp.asarray(x), first, count, axis=1)
 
-    parts = tuple(dataclasses.replace(part, start=cut(part.start), end=cut(part.end)) for part in call.parts)
+    parts = tuple(
+        dataclasses.replace(part, start=cut(part.start), end=cut(part.end), viewpoint=jax.tree.map(cut, part.viewpoint))
+        for part in call.parts
+    )
     queries = jax.tree.map(cut, call.queries)
     return dataclasses.replace(call, q=cut(call.q), queries=queries, parts=parts, known_offset=None)
 

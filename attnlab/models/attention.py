@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int
 from attnlab.attention import selection
 from attnlab.attention.attend import Stats, evaluate
 from attnlab.attention.cache.layers import LayerCache, Room, new_cache
-from attnlab.attention.cache.rows import Rows
-from attnlab.attention.call import prepare
+from attnlab.attention.call import check_pattern_while_tracing, prepare
 from attnlab.attention.patterns import Causal, Full, Pattern
+from attnlab.errors import InputError
 from attnlab.models.config import Model
 from attnlab.models.context import Context
 from attnlab.models.layers import linear
@@ -26,6 +26,7 @@ class Attention(nnx.Module):
     def __init__(self, config: Model, pattern: Pattern | None = None, *, rngs: nnx.Rngs) -> None:
         self.config = config = config.with_dtype()
         self.pattern = pattern or (Full() if config.shape == "encoder" else Causal())
+        check_pattern_while_tracing(self.pattern, 1, config.max_length, config.max_length, 0)
         self.query = linear(config, "query", config.width, config.heads * config.head_width, rngs)
         self.key = linear(config, "key", config.width, config.key_heads * config.head_width, rngs)
         self.value = linear(config, "value", config.width, config.key_heads * config.head_width, rngs)
@@ -53,7 +54,15 @@ class Attention(nnx.Module):
     def attend(
         self, q: Array, k: Array, v: Array, pattern: Pattern, context: Context, **options: Any
     ) -> tuple[Array, Stats]:
-        """`attnlab.attend` on the model's backend, with the context's documents, and ALiBi if this layer has it."""
+        """`attnlab.attend` on the model's backend, with the context's documents, and ALiBi if this layer has it.
+
+        To score sinks at their distance within the cache, it turns `q` back by `self.rotate`. If `q` and `k` were
+        rotated by another function or by none, pass that as `rotate`.
+        """
+        if taken := sorted(options.keys() & {"segment_ids", "query_segment_ids", "query_offset", "backend"}):
+            raise InputError(f"Attention.attend takes {taken[0]} from the context or the model, and not as an option.")
+        options.setdefault("sink_positions", "text" if self.config.sink_positions == "text" else "cache")
+        options.setdefault("rotate", self.rotate)
         if not q.dtype == k.dtype == v.dtype:  # a subclass's own float32 weights widen whatever they touch
             q, k, v = (x.astype(self.config.dtype) for x in (q, k, v))
         if isinstance(self.config.positions, Alibi):
@@ -79,8 +88,7 @@ class Attention(nnx.Module):
     def cache_of(self, source: Float[Array, "batch keys width"], room: Room) -> LayerCache:
         """For cross-attention, which projects its source once."""
         cache = self.new_cache(room)
-        cache.write(Rows.of(*self._keys_and_values(source), "fp8" in room.kind), cache.length)
-        cache.length += source.shape[1]
+        cache.append(*self._keys_and_values(source))
         return cache
 
     def blank_keys(self, room: Room, count: int) -> Float[Array, "batch count kv_heads dim"]:

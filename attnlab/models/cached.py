@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.cache.layers import LayerCache, Room
+from attnlab.errors import InputError
 from attnlab.models.attention import Attention
 from attnlab.models.context import Context
 from attnlab.models.layers import logits
@@ -77,6 +78,13 @@ def extend(model: Transformer, cache: Cache, tokens: Tokens) -> tuple[Cache, Hid
         output = model.transform(x, context, None, first_latent=max(length - prompt_latents(model), 0))
     else:
         output = model.transform(x, context, None)
+    for block, layer in zip(model.stack.blocks, layers, strict=True):
+        if layer.calls != 1:
+            raise InputError(
+                f"{type(block.attention).__name__} sets cacheable = True, so it must call self.attend once, "
+                f"and it does so {layer.calls} times."
+            )
+        layer.calls = 0
     return Cache(layers, cache.cross), output.hidden
 
 

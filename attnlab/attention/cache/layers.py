@@ -14,15 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from attnlab.attention.arguments import check_tensors
 from attnlab.attention.attend import Stats
 from attnlab.attention.backends import BackendName
 from attnlab.attention.cache import reading
 from attnlab.attention.cache.reading import Stretch
 from attnlab.attention.cache.rows import Rows
-from attnlab.attention.call import Call, prepare
+from attnlab.attention.call import Call, assemble
 from attnlab.attention.documents import Queries
+from attnlab.attention.padding import zero_padding
 from attnlab.attention.parts import Part
-from attnlab.attention.patterns import Full, Pattern, TopK, Window
+from attnlab.attention.patterns import Full, Pattern, Window
 from attnlab.errors import InputError, suggest
 from attnlab.kernels import softmax
 from attnlab.kernels.problem import Result
@@ -51,6 +53,7 @@ class LayerCache:
     length: Int[Array, ""]  # tokens so far
     capacity: int = static()
     extra: Any = None  # whatever else the layer keeps
+    calls: int = static(default=0)  # of `attend` in this pass through the model
 
     def attend(
         self,
@@ -63,20 +66,30 @@ class LayerCache:
     ) -> tuple[Array, Stats]:
         """Takes in the new keys and values. The queries are the last positions."""
         first, (batch, count) = self.length, q.shape[:2]
+        new = self._as_rows(k, v)
         self.length = first + k.shape[1]
+        self.calls += 1
         bounds = self.length - count + jnp.arange(count), self.padding, self.length
         queries = Queries(*(jnp.broadcast_to(each, (batch, count)) for each in bounds))
-        parts = tuple(part.clipped(queries, self.capacity) for part in pattern.parts(queries))
         nothing = jnp.zeros((batch, 1, *k.shape[2:]), q.dtype)
-        keep = pattern.k if isinstance(pattern, TopK) else None
-        call = prepare(q, nothing, nothing, Full(), query_offset=first, **options)
-        call = dataclasses.replace(call, queries=queries, parts=parts, keep=keep, mask=None)
-        out, lse, bits = self._extend(call, Rows.of(k, v, self.rows.k_scale is not None), first, backend)
+        check_tensors(q, nothing, nothing)
+        call = assemble(q, nothing, nothing, pattern, queries, self.capacity, first, **options)
+        out, lse, bits = self._extend(call, new, first, backend)
         # Traced code cannot raise, and a full cache must not pass for a right one.
         return jnp.where(self.length <= self.capacity, out, jnp.nan), Stats(bits, lse, call.visible())
 
+    def append(self, k: Float[Array, "batch new kv_heads dim"], v: Float[Array, "batch new kv_heads dim"]) -> None:
+        """Takes in keys and values that no query is to attend to yet."""
+        self.write(self._as_rows(k, v), self.length)
+        self.length += k.shape[1]
+
     def write(self, new: Rows, first: Int[Array, ""]) -> None:
         self.rows = self.rows.put(new, first)
+
+    def _as_rows(self, k: Array, v: Array) -> Rows:
+        """The next tokens' keys and values, as they are stored."""
+        is_real = self.length + jnp.arange(k.shape[1]) >= self.padding
+        return Rows.of(zero_padding(k, is_real), zero_padding(v, is_real), fp8=self.rows.k_scale is not None)
 
     def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
         if new.size:
@@ -162,7 +175,7 @@ def new_cache(room: Room, like: Float[Array, "batch 1 kv_heads dim"], pattern: P
     if room.kind not in get_args(CacheKind):
         raise InputError(f"There is no cache {room.kind!r}. {suggest(room.kind, get_args(CacheKind))}")
     row, state = Rows.of(like, like, "fp8" in room.kind), (room.padding, jnp.int32(0), room.capacity)
-    if isinstance(pattern, Window) and pattern.size + pattern.sinks < room.capacity:
+    if type(pattern) is Window and pattern.size + pattern.sinks < room.capacity:  # a subclass may see other keys
         return RingCache(row.blank(pattern.size), *state, sinks=row.blank(pattern.sinks) if pattern.sinks else None)
     if "host" not in room.kind:
         return LayerCache(row.blank(room.capacity), *state)

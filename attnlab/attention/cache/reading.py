@@ -50,9 +50,8 @@ def attend(call: Call, stretches: Sequence[Stretch], backend: BackendName) -> Re
 def _attend_one(call: Call, stretch: Stretch) -> Result:
     (part, rows, indices), position = stretch, call.queries.position
     seen = (indices >= part.start) & (indices < part.end) & ((position - indices) % part.step == 0)
-    return one_query.attend(
-        call.q, *rows.values(call.q.dtype), seen, position, stretch.positions, call.scoring, call.keep
-    )
+    q, scored_at, scoring = call.queries_and_scoring(part)
+    return one_query.attend(q, *rows.values(q.dtype), seen, scored_at, stretch.positions, scoring, call.keep)
 
 
 def _as_memory(stretch: Stretch, call: Call) -> Part:

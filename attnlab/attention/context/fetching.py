@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from attnlab.attention.call import Call
 from attnlab.attention.parts import Memory, Part
+from attnlab.attention.streaming import has_bias_by_query
 
 
 def fetch_keys(call: Call, axis: Any, keys_are_split: bool) -> Call:
@@ -25,7 +26,7 @@ def _fetch(call: Call, part: Part, axis: Any) -> Part:
     length = call.k.shape[1]
     first = lax.axis_index(axis) * length
     if call.keep is not None or length % part.step:
-        return _with_keys(part, lax.all_gather((call.k, call.v), axis, axis=1, tiled=True), 0)
+        return _with_all_keys(call, part, axis)
     if call.known_offset == 0 and call.q.shape[1] == length:  # the queries lie beside their own keys
         if part.within is not None:
             before, after = (math.ceil(distance / part.step) * part.step for distance in part.within)
@@ -33,8 +34,14 @@ def _fetch(call: Call, part: Part, axis: Any) -> Part:
                 return _with_keys(part, [_with_halo(x, before, after, axis) for x in (call.k, call.v)], first - before)
         if part.opening and part.reach is not None and part.reach <= length:
             return _with_opening(call, part, axis)
+    if part.viewpoint is not None and has_bias_by_query(call.scoring):  # its scoring needs the queries to stay here
+        return _with_all_keys(call, part, axis)
     positions = jnp.broadcast_to(first + jnp.arange(length), call.k.shape[:2])
     return dataclasses.replace(part, memory=Memory(call.k, call.v, positions), ring=axis)
+
+
+def _with_all_keys(call: Call, part: Part, axis: Any) -> Part:
+    return _with_keys(part, lax.all_gather((call.k, call.v), axis, axis=1, tiled=True), 0)
 
 
 def _with_keys(part: Part, keys_and_values: Sequence[Array], first: Array | int) -> Part:
