@@ -1,9 +1,10 @@
 """Checks for a new pattern or attention layer: the same that attnlab's own pass. Each raises AssertionError."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,20 @@ from jaxtyping import Array, Bool, Int
 from attnlab.attention import reference
 from attnlab.attention.attend import Stats, attend
 from attnlab.attention.backends import BackendName
-from attnlab.attention.call import prepare
+from attnlab.attention.cache.layers import Room
+from attnlab.attention.call import Call, prepare
 from attnlab.attention.doctor.trial import require_close
+from attnlab.attention.documents import positions_in_documents
+from attnlab.attention.parts import Viewpoint
 from attnlab.attention.patterns import Pattern
+from attnlab.attention.promises import require_promises
+from attnlab.errors import InputError
+from attnlab.models import cached
 from attnlab.models.build import abstract_model, build_model
+from attnlab.models.cached import Padded
 from attnlab.models.config import Model
 from attnlab.models.context import Context
+from attnlab.models.positions import Learned, Sinusoidal
 from attnlab.models.transformer import Transformer
 from attnlab.models.variants import LayerAttention, Perceiver
 from attnlab.models.weights import weights_of
@@ -30,7 +39,7 @@ type PlainMask = Callable[[Int[np.ndarray, "queries 1"], Int[np.ndarray, "keys"]
 def check_pattern(
     pattern: Pattern, mask: PlainMask | None = None, *, length: int = 300, backend: BackendName = "auto"
 ) -> None:
-    """No key lies in two parts, and output, entropy and gradients match the reference, on packed documents.
+    """The parts keep their promises, and output, entropy and gradients match the reference, on packed documents.
 
     `mask(i, j)`, if given, says whether query i should see key j, both counted from their document's start.
     """
@@ -39,28 +48,12 @@ def check_pattern(
     q, k, v, d_out = (
         jax.random.normal(jax.random.key(i), (1, length, heads, 16)) for i, heads in enumerate((4, 2, 2, 4))
     )
-    call = prepare(q, k, v, pattern, segment_ids=segment_ids)
+    try:
+        call = prepare(q, k, v, pattern, segment_ids=segment_ids)
+        require_promises(pattern, call.parts, call.queries)  # `prepare` trusts attnlab's own patterns
+    except InputError as error:
+        raise AssertionError(str(error)) from error
     seen = np.asarray(reference.mask(call))[0]
-    counts = np.asarray(dataclasses.replace(call, keep=None).visible())[0]
-    _require_none(counts != seen.sum(axis=1), "Query {} sees a key through two parts.")
-    for part in call.parts:
-        first, stop = part.rows(call.queries.position[0])
-        _require_none(
-            np.asarray(stop - first)[0] > (part.reach or length), "Query {} sees more keys than a part's reach."
-        )
-        position, opens, live = (
-            np.arange(length),
-            np.asarray(call.queries.document_start[0]),
-            np.asarray(stop > first)[0],
-        )
-        low, high = (np.asarray(row)[0] * part.step + position % part.step for row in (first, stop - 1))
-        before, after = part.within or (length, length)
-        broken = (
-            (low < position - before)
-            | (high > position + after)
-            | (part.opening & (high >= opens + (part.reach or length)))
-        )
-        _require_none(live & broken, "Query {} sees a key that a part's `within` or `opening` rules out.")
     for start, end in itertools.pairwise(bounds) if mask else ():
         index = np.arange(end - start)
         wrong = seen[start:end, start:end] != mask(index[:, None], index)  # type: ignore[misc]
@@ -81,14 +74,16 @@ def check_pattern(
 
 
 def check_attention(attention: LayerAttention | Perceiver, *, length: int = 96, **settings: Any) -> None:
-    """Runs the three checks below on a small model with this pattern or layer. `settings` are `Model`'s."""
+    """Runs the checks below on a small model with this pattern or layer. `settings` are `Model`'s."""
     small: dict[str, Any] = {"layers": 2, "width": 32, "heads": 2, "vocab_size": 64, "max_length": length}
     small["dtype"] = "float32"  # on every device, so that rounding hides no fault
-    model = build_model(Model(attention=attention, **(small | settings)))
+    model = _without_zeros(build_model(Model(attention=attention, **(small | settings))))
     check_matches_reference(model, length)
     check_no_document_leak(model, length)
     if model.config.shape != "encoder":
         check_no_future_leak(model, length)
+        check_cache(model, length)
+    check_sinks_stream(model, length)
 
 
 def check_matches_reference(model: Transformer, length: int = 96) -> None:
@@ -108,12 +103,12 @@ def check_no_future_leak(model: Transformer, length: int = 96) -> None:
     x, segment_ids = _packed_input(model, length)
     cuts = np.arange(length)
     # Outputs inside a Prefix see ahead by design, and are never scored.
-    predicts = np.asarray(Context.of(length, segment_ids).positions) >= model.config.unscored_prefix
+    predicts = np.asarray(jax.jit(positions_in_documents)(segment_ids)) >= model.config.unscored_prefix
     so_far = np.arange(length) <= cuts[:, None]
     # Row t keeps the input up to t, and has other input after it.
     noise = np.random.default_rng(1).standard_normal((length, *x.shape[1:]), np.float32)
-    rows = jnp.where(so_far[..., None], x, noise.astype(x.dtype))
-    hidden, gradient = _sensitivity(model, rows, jnp.repeat(segment_ids, length, axis=0), so_far & predicts)
+    rows = np.where(so_far[..., None], x, noise.astype(x.dtype))
+    hidden, gradient = _sensitivity(model, rows, segment_ids, so_far & predicts)
     _require_none(~so_far & (gradient != 0).any(axis=-1), "An output at or before {} depends on the later input {}.")
     compared = (so_far & predicts)[:, -hidden.shape[1] :, None]
     require_close(hidden * compared, hidden[-1] * compared, _tolerance(model), "Later inputs change earlier outputs")
@@ -123,44 +118,132 @@ def check_no_document_leak(model: Transformer, length: int = 96) -> None:
     """A document packed after another gives what it gives alone, and no gradient crosses between the two."""
     x, segment_ids = _packed_input(model, length)
     start = int((segment_ids == 1).sum())
-    second = np.asarray(segment_ids) == 2
-    packed, gradient = _sensitivity(
-        model, jnp.tile(x, (2, 1, 1)), jnp.tile(segment_ids, (2, 1)), np.concatenate([second, ~second])
-    )
+    second = segment_ids == 2
+    packed, gradient = _sensitivity(model, x, segment_ids, np.concatenate([second, ~second]))
     crossing = np.concatenate([~second, second]) & (gradient != 0).any(axis=-1)
     _require_none(crossing.any(axis=0), "An output depends on input {}, which lies in another document.")
-    alone, _ = _sensitivity(model, x[:, start:], None, second[:, start:])
+    alone = jax.jit(_hidden, static_argnums=0)(*nnx.split(model), x[:, start:], None)
     require_close(
         packed[:1, -alone.shape[1] :], alone, _tolerance(model), "A document's output changes when it is packed"
     )
 
 
-def _packed_input(model: Transformer, length: int) -> tuple[Array, Array]:
+def check_cache(model: Transformer, length: int = 96) -> None:
+    """If the model has a cache, reading through it as generation does gives what reading the whole text gives.
+
+    Two prompts of unequal length are read in two chunks, and then the rest a token at a time.
+    """
+    config = model.config
+    if not cached.has_cache(model) or isinstance(config.attention, Perceiver):  # a Perceiver has no layer of a user's
+        return
+    tokens = np.random.default_rng(0).integers(model.vocabulary.size, size=(2, length))
+    text = Padded(jnp.asarray(tokens), jnp.array([[0], [length // 7 | 1]]))
+    source = text if config.shape == "encoder_decoder" else None
+    prompt = min(max(length // 2, length // 7 + config.unscored_prefix + 2), length)
+    chunk_ends = [prompt] if config.unscored_prefix else [prompt // 2, prompt]  # no chunk may end inside a Prefix
+    structure, weights = nnx.split(model)
+
+    @jax.jit
+    def both_ways(weights: Any) -> tuple[Array, Array]:
+        model = nnx.merge(structure, weights)
+        cache, pieces = cached.new_cache(model, Room(text.padding, length), source=source), []
+        for start, end in itertools.pairwise([0, *chunk_ends]):
+            cache, hidden = cached.extend(model, cache, text.tokens[:, start:end])
+            pieces.append(hidden)
+        _, steps = jax.lax.scan(functools.partial(cached.extend, model), cache, text.tokens.T[prompt:, :, None])
+        options: Any = {} if source is None else {"source": source.tokens, "source_segment_ids": source.segment_ids}
+        whole = model.read(text.tokens, text.segment_ids, **options).hidden
+        return jnp.concatenate([*pieces, steps[:, :, 0].swapaxes(0, 1)], axis=1), whole
+
+    try:
+        actual, expected = (np.asarray(x)[np.asarray(text.segment_ids) > 0] for x in both_ways(weights))
+    except InputError as error:
+        raise AssertionError(f"The model cannot be read through a cache. {error}") from error
+    message = "The output changes when it is read through a cache, so the layer must not set cacheable = True"
+    require_close(actual, expected, _tolerance(model), message)
+
+
+def check_sinks_stream(model: Transformer, length: int = 96) -> None:
+    """Once a window is full, its sinks see equal queries alike, whatever their positions.
+
+    That fails if a layer's queries were not rotated by the function that `Attention.attend` turns them back with.
+    """
+    if isinstance(model.config.layer(0).positions, Learned | Sinusoidal):  # these make no two queries equal
+        return
+
+    def last_two_queries(call: Call, stats: Stats) -> list[Array]:
+        full = (part for part in call.parts if part.viewpoint and (part.max_position or 0) < length - 1)
+        return [cast(Viewpoint, part.viewpoint).q[0, -2:] for part in full]
+
+    tokens = np.zeros((1, length), np.int32)
+    source = {"source": tokens} if model.config.shape == "encoder_decoder" else {}
+
+    @nnx.jit
+    def read(model: Transformer) -> list[Array]:
+        stats = model.read(tokens, probe=last_two_queries, **source).stats
+        return [pair for layer in stats.values() for pair in layer.observed or ()]
+
+    for pair in read(model):
+        earlier, later = (x / (np.linalg.norm(x) or 1) for x in np.asarray(pair, np.float64))
+        message = "Sinks see queries that turn with their position. Pass self.attend the layer's rotation as rotate="
+        require_close(later, earlier, 10 * _tolerance(model), message)
+
+
+def _without_zeros(model: Transformer) -> Transformer:
+    """A weight that starts at zero, as a gate's often does, would hide whatever lies behind it from every check."""
+    structure, trained, others = nnx.split(model, nnx.Param, ...)
+    rng = np.random.default_rng(3)
+
+    def filled(weights: Array) -> Array:
+        values = np.asarray(weights)
+        return jnp.asarray(np.where(values == 0, rng.normal(0, 0.1, values.shape), values).astype(values.dtype))
+
+    return nnx.merge(structure, jax.tree.map(filled, trained), others)
+
+
+def _packed_input(model: Transformer, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Embeddings of two documents. The first has an odd length, so that it ends in the middle of a chunk or stride."""
     x = 0.1 * np.random.default_rng(0).standard_normal((1, length, model.config.width))
-    return jnp.asarray(x, model.config.dtype), jnp.asarray(1 + (np.arange(length) >= (length // 3 | 1)))[None]
+    return x.astype(jnp.dtype(model.config.dtype)), 1 + (np.arange(length)[None] >= (length // 3 | 1))
 
 
 def _sensitivity(
-    model: Transformer, x: Array, segment_ids: Array | None, outputs: np.ndarray
+    model: Transformer, x: np.ndarray, segment_ids: np.ndarray, outputs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The hidden output, and the gradient to `x` of a random mixture of the chosen outputs."""
-    structure, weights = nnx.split(model)
-    source = {}
-    if model.config.shape == "encoder_decoder":  # the same text for each document
-        positions = Context.of(x.shape[1], segment_ids).positions
-        source = {
-            "source": jnp.broadcast_to(positions % model.vocabulary.size, x.shape[:2]),
-            "source_segment_ids": segment_ids,
-        }
+    """The hidden output, and the gradient to `x` of a random mixture of the chosen outputs.
 
-    def mixture(x: Array, weights: Any) -> tuple[Array, Array]:
-        hidden = nnx.merge(structure, weights).transform(x, Context.of(x.shape[1], segment_ids), None, **source).hidden
+    Rows are taken two at a time, so that all checks of a model share one compiled program.
+    """
+    structure, weights = nnx.split(model)
+    count = len(outputs)
+    x, segment_ids = (np.broadcast_to(each, (count, *each.shape[1:])) for each in (x, segment_ids))
+    pairs = np.arange(count + count % 2).reshape(-1, 2) % count
+    results = [_hidden_and_gradient(structure, weights, x[rows], segment_ids[rows], outputs[rows]) for rows in pairs]
+    hidden, gradient = (np.concatenate(each)[:count].astype(np.float64) for each in zip(*results, strict=True))
+    return hidden, gradient
+
+
+@jax.jit(static_argnums=0)
+def _hidden_and_gradient(
+    structure: nnx.GraphDef, weights: Any, x: Array, segment_ids: Array, outputs: Array
+) -> tuple[Array, Array]:
+    def mixture(x: Array) -> tuple[Array, Array]:
+        hidden = _hidden(structure, weights, x, segment_ids)
         direction = np.random.default_rng(2).standard_normal(hidden.shape[1:], np.float32)
         return (hidden * direction * outputs[:, -hidden.shape[1] :, None]).sum(), hidden
 
-    gradient, hidden = jax.jit(jax.grad(mixture, has_aux=True))(x, weights)
-    return np.asarray(hidden, np.float64), np.asarray(gradient, np.float64)
+    gradient, hidden = jax.grad(mixture, has_aux=True)(x)
+    return hidden, gradient
+
+
+def _hidden(structure: nnx.GraphDef, weights: Any, x: Array, segment_ids: Array | None) -> Array:
+    model, context, source = nnx.merge(structure, weights), Context.of(x.shape[1], segment_ids), {}
+    if model.config.shape == "encoder_decoder":  # the same text for each document
+        source = {
+            "source": jnp.broadcast_to(context.positions % model.vocabulary.size, x.shape[:2]),
+            "source_segment_ids": segment_ids,
+        }
+    return model.transform(x, context, None, **source).hidden
 
 
 def _tolerance(model: Transformer) -> float:

@@ -1,8 +1,10 @@
 """`attend` beyond the backend suite: bias, memory, sharding, refusals and lowering."""
 
+import contextlib
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from typing import ClassVar
 from unittest import mock
 
@@ -11,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import truth
-from backends import SCORE_MODS, XLA, random_packing
+from backends import PALLAS, REFERENCE, SCORE_MODS, TPU, TRITON, XLA, random_packing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import attnlab
-from attnlab import Causal, Dilated, Full, InputError, Prefix, RelativeBias, Strided, TopK, Window
+from attnlab import Causal, Dilated, Full, InputError, Part, Prefix, RelativeBias, Strided, TopK, Window
 from attnlab.attention import reference
 from attnlab.attention.backends.fused import FusedBackend
 from attnlab.attention.call import prepare
@@ -129,11 +131,6 @@ def test_a_score_mod_may_close_over_arrays_but_not_differentiated_ones():
         jax.grad(loss, 1)(q, slopes)
 
 
-def test_statistics_carry_no_gradient():
-    q, k, v, _ = XLA.inputs(queries=9)
-    assert not jax.grad(lambda q: attnlab.attend(q, k, v, Causal(), return_stats=True)[1].entropy.sum())(q).any()
-
-
 def test_a_new_packing_or_offset_compiles_nothing(caplog):
     q, k, v, _ = XLA.inputs(queries=8, keys=33)
 
@@ -220,7 +217,118 @@ def test_sharded_by_batch_and_head_without_a_collective(pattern, axis_type):
     jax.tree.map(XLA.assert_close, compiled(*sharded), run(q, k, v))
 
 
+@pytest.mark.parametrize(
+    ("backend", "pattern"),
+    [
+        (XLA, Window(9, sinks=2)),
+        (XLA, TopK(5)),
+        (REFERENCE, Causal()),
+        *(pytest.param(each, Window(9, sinks=2), marks=pytest.mark.thorough) for each in (PALLAS, TPU, TRITON)),
+    ],
+    ids=str,
+)
+def test_nan_in_padding_changes_no_output_and_no_gradient(backend, pattern):
+    for seed in range(5 if backend.name in ("xla", "reference") else 1):
+        inputs, ids = backend.inputs(2, 40, seed=seed), random_packing(np.random.default_rng(seed), 2, 40)
+        ids[0, :3] = ids[1, -5:] = 0
+        expected = truth.attention(*inputs, truth.mask(pattern, 2, 40, 40, ids), keep=getattr(pattern, "k", None))
+        spoilt = (np.where(ids[..., None, None] == 0, (np.nan, np.inf)[seed % 2], x) for x in inputs)
+        actual = backend.run(*spoilt, pattern, segment_ids=ids)
+        for name in ("out", "entropy", "dq", "dk", "dv"):
+            backend.assert_close(actual[name], expected[name], name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spans:
+    """A user's pattern, from a function of the queries' positions."""
+
+    make_parts: Callable
+
+    def parts(self, queries):
+        return self.make_parts(queries.position)
+
+
+def test_nan_in_the_rows_of_a_memory_that_no_query_sees_changes_nothing():
+    q, k, v, d_out = XLA.inputs(queries=6, keys=12)
+    start = np.array([[1, 1, 2, 7, 8, 5]])
+    end = np.array([[3, 4, 3, 9, 11, 5]])
+    seen = (np.arange(12) >= start[..., None]) & (np.arange(12) < end[..., None])
+
+    def loss(q, k, v):
+        memory = attnlab.Memory(k, v, np.arange(12)[None])
+        return (attnlab.attend(q, q, q, Spans(lambda _: [Part(start, end, memory=memory)])) * d_out).sum()
+
+    spoilt = (np.where(seen.any(axis=1)[..., None, None], x, np.nan) for x in (k, v))
+    expected = truth.attention(q, k, v, d_out, seen)
+    for name, gradient in zip(("dq", "dk", "dv"), jax.jit(jax.grad(loss, (0, 1, 2)))(q, *spoilt), strict=True):
+        XLA.assert_close(gradient, expected[name], name)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_segment_ids_are_told_apart_by_all_their_bits(dtype):
+    ids = np.array([[2**32, 2**32, 2**33, 0], [-1, 2**32 - 1, 2**32 + 1, 1]]).astype(dtype)
+    x = np.zeros((2, 4, 1, 2), np.float32)
+    np.testing.assert_array_equal(prepare(x, x, x, Full(), segment_ids=ids).visible(), [[2, 2, 1, 0], [1, 1, 1, 1]])
+    crossing = prepare(x, x, x, Full(), segment_ids=ids, query_segment_ids=ids[:, ::-1] * dtype(2))
+    np.testing.assert_array_equal(crossing.visible(), [[0, 0, 1, 1], [0, 0, 0, 0]])
+
+
+def test_a_traced_scale_and_its_gradient():
+    q, k, v, d_out = XLA.inputs(queries=9)
+    run = jax.jit(jax.value_and_grad(lambda scale: (attnlab.attend(q, k, v, Causal(), scale=scale) * d_out).sum()))
+    for scale in (0.7, 0.0, -0.2):
+        expected = truth.attention(q, k, v, d_out, truth.mask(Causal(), 1, 9, 9), scale=scale)
+        d_scale = np.einsum("bhqk,bqhd,bkhd->", expected["d_scores"], q, k)
+        XLA.assert_close(run(scale), ((expected["out"] * d_out).sum(), d_scale))
+
+
+class TopKOfTwoParts(TopK):
+    def parts(self, queries):
+        return Window(2, sinks=1).parts(queries)
+
+
+class TopKOfAStride(TopK):
+    def parts(self, queries):
+        return Dilated(2, 2).parts(queries)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecentTopK:
+    def parts(self, queries):
+        [part] = TopK(2).parts(queries)
+        return [dataclasses.replace(part, start=queries.position - 4)]
+
+
+def test_a_pattern_that_builds_on_top_k_still_chooses():
+    q, k, v, d_out = XLA.inputs(queries=9)
+    expected = truth.attention(q, k, v, d_out, truth.mask(Window(5), 1, 9, 9), keep=2)
+    XLA.assert_close(attnlab.attend(q, k, v, RecentTopK()), expected["out"])
+
+
 X = np.zeros((1, 4, 2, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("make_parts", "message"),
+    [
+        (lambda i: [Part(i - 1, i + 1), Part(0, i, step=2), Part(0, i - 2, step=3)], None),
+        (lambda i: [Part(i - 2, i + 1), Part(0, i, step=2)], "query 2 sees a key through two parts, 0 and 1"),
+        (lambda i: [Part(0, i + 1, reach=2)], "query 2 sees more keys than the `reach`"),
+        (lambda i: [Part(0, i + 1, within=(2, 0))], "query 3 sees a key that the `within`"),
+        (lambda i: [Part(i, i + 1, reach=1, opening=True)], "query 1 sees a key that the `opening`"),
+        (lambda i: [Part(i // 3, i + 1, same_start=2)], "query 3 breaks the `same_start`"),
+    ],
+)
+def test_a_broken_promise_is_refused_while_tracing(make_parts, message):
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        jax.eval_shape(lambda x: prepare(x, x, x, Spans(make_parts)), X)
+
+
+def test_a_broken_promise_gives_nan_where_the_documents_are_traced():
+    pattern = Spans(lambda i: [Part(0, i + 1, reach=2)])
+    run = jax.jit(lambda ids: attnlab.attend(X, X, X, pattern, segment_ids=ids)[0, :, 0, 0])
+    np.testing.assert_array_equal(run(np.array([[1, 1, 2, 2]])), [0, 0, 0, 0])
+    np.testing.assert_array_equal(run(np.array([[1, 2, 2, 2]])), [0, 0, 0, np.nan])
 
 
 @pytest.mark.parametrize(
@@ -235,6 +343,19 @@ X = np.zeros((1, 4, 2, 8), np.float32)
         ((X, X, X, Causal()), {"bias": np.ones((3, 4))}, "does not broadcast"),
         ((X, X, X, Causal()), {"bias": np.ones((4, 4), bool)}, "floating-point"),
         ((X, X, X, Causal()), {"backend": "pallas"}, "pallas backend needs"),
+        ((X, X, X, Causal()), {"mask": np.ones((4, 4), bool)}, "no option 'mask'. Give padding"),
+        ((X, X, X, Causal()), {"segment_id": np.ones((1, 4), int)}, "Did you mean segment_ids"),
+        ((X, X, X, Causal()), {"scale": np.ones(2)}, "scale must be one finite number"),
+        ((X, X, X, Causal()), {"scale": np.nan}, "scale must be one finite number"),
+        ((X, X, X, Causal()), {"query_offset": np.int64(2**32)}, "must fit in 32 bits"),
+        ((X, X, X, Causal()), {"score_mod": lambda s, head, i, j: i >= j}, "not True or False"),
+        ((X, X, X, Causal()), {"sink_positions": "cached"}, "Did you mean cache"),
+        ((X, X, X, TopKOfTwoParts(2)), {}, "must return one Part"),
+        ((X, X, X, TopKOfAStride(2)), {}, "with no step"),
+        ((X, X, X, Spans(lambda i: Part(0, i))), {}, "must return a list"),
+        ((X, X, X, Spans(lambda i: [Part(0, i.T)])), {}, r"has the shape \(4, 1\)"),
+        ((X, X, X, Spans(lambda i: [Part(0, i, step=0)])), {}, "Part.step must be"),
+        ((X, X, X, Spans(lambda i: [Part(0, i, memory=attnlab.Memory(X, X[:, :2], i))])), {}, "A Memory needs"),
     ],
 )
 def test_bad_calls_are_refused(arguments, options, message):

@@ -1,5 +1,7 @@
 """Reading through a cache gives what reading the whole sequence gives."""
 
+import functools
+
 import interpreter
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,10 @@ from attnlab.models.build import abstract_model
 
 RNG = np.random.default_rng(0)
 TOKENS, SOURCES = RNG.integers(20, size=(4, 24)), [RNG.integers(20, size=length) for length in (2, 9, 5, 1)]
+
+
+def thorough(*case):
+    return pytest.param(*case, marks=pytest.mark.thorough)
 
 
 def cached_logits(model, lengths, steps, kind="plain", chunks=2, room=None):
@@ -70,29 +76,57 @@ def test_every_variant_and_position_encoding(attention, positions):
     assert_cache_agrees(randomised(small(attention=attention, positions=positions, layers=layers, kv_heads=1)))
 
 
-@pytest.mark.parametrize("chunks", [1, 4, 12])
+@pytest.mark.parametrize("chunks", [thorough(1), 4, 12])
 def test_prompts_that_wrap_a_ring_in_layers_that_differ(chunks):
     attention = (Window(4), Window(1, sinks=5), Linformer(1, chunk=3, window=3))
     assert_cache_agrees(randomised(small(attention=attention, layers=3, remat=True)), (1, 3, 4, 11), chunks=chunks)
 
 
-@pytest.mark.parametrize(("positions", "kind"), [(attnlab.Learned(), "plain"), (Rope(), "host"), (Alibi(), "plain")])
+@pytest.mark.parametrize(
+    ("positions", "kind"), [(attnlab.Learned(), "plain"), (Rope(), "host"), thorough(Alibi(), "plain")]
+)
 def test_the_encoder_decoder(positions, kind):
     assert_cache_agrees(randomised(small(shape="encoder_decoder", positions=positions, layers=1)), kind=kind)
 
 
-@pytest.mark.parametrize("attention", [Causal(), Strided(4), Dilated(3, 2), Perceiver(20)], ids=str)
+@pytest.mark.parametrize("attention", [thorough(Causal()), Strided(4), thorough(Dilated(3, 2)), Perceiver(20)], ids=str)
 def test_the_host_cache_streams_blocks_to_the_same_result(attention, monkeypatch):
     monkeypatch.setattr(layers, "HOST_BLOCK", 5)
     assert_cache_agrees(randomised(small(attention=attention, positions=Alibi())), kind="host")
 
 
-@pytest.mark.parametrize("kind", ["fp8", "host-fp8"])
+@pytest.mark.parametrize("kind", [thorough("fp8"), "host-fp8"])
 def test_fp8_is_close_and_is_the_same_by_token_as_by_chunk(kind):
     model = randomised(small(attention=(Causal(), Window(4, sinks=1))))
     by_chunk, plain = cached_logits(model, (12,), 1, kind)[0, 0], uncached_logits(model, (12,), 1)[0, 0]
     np.testing.assert_allclose(cached_logits(model, (2,), 10, kind)[0, -1], by_chunk, atol=1e-4)
     assert 0 < np.abs(by_chunk - plain).max() < 0.05 * np.abs(plain).max()
+
+
+class KeepsEveryToken(attnlab.Attention):
+    """Only the layer's own class gets a ring. This one's keys and values are NaN where a prompt is padded."""
+
+    cacheable = True
+
+    def mix(self, q, k, v, context):
+        if context.cache is not None:
+            is_padding = context.cache.length + jnp.arange(k.shape[1]) < context.cache.padding
+            q, k, v = (jnp.where(is_padding[..., None, None], jnp.nan, x) for x in (q, k, v))
+        return super().mix(q, k, v, context)
+
+
+@pytest.mark.parametrize(
+    ("positions", "kind"), [(Rope(), "host"), (Alibi(), "plain"), thorough(Rope(), "plain"), thorough(Alibi(), "host")]
+)
+def test_a_cache_of_every_token_streams_and_ignores_its_padding(positions, kind, monkeypatch):
+    monkeypatch.setattr(layers, "HOST_BLOCK", 5)
+    attention = functools.partial(KeepsEveryToken, pattern=Window(3, sinks=2))
+    assert_cache_agrees(randomised(small(attention=attention, positions=positions, layers=1)), kind=kind)
+
+
+class Widened(Window):
+    def parts(self, queries):
+        return Window(2 * self.size).parts(queries)
 
 
 def test_fp8_keeps_three_bits_at_any_scale():
@@ -113,6 +147,7 @@ def test_a_cache_holds_no_more_than_it_must():
     a_token = 2 * 2 * 14 * 64 * 2
     assert cache_bytes() == 4096 * a_token == 7 * cache_bytes(kv_heads=2)
     assert cache_bytes(attention=Window(100, sinks=4)) == 104 * a_token
+    assert cache_bytes(attention=Widened(100)) == cache_bytes()  # a ring of its `size` would lose keys that it sees
     assert cache_bytes("fp8") <= 0.54 * cache_bytes()
 
 

@@ -8,11 +8,14 @@ import sys
 
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from runs import ROOT, evaluate, make_project, train
+from small_models import randomised, small
 
 import attnlab
 from attnlab import Part, testing
 from attnlab.cli.main import main
+from attnlab.models.build import abstract_model
 
 MODULE, GIN, CHECKS = re.findall(r"```(?:python|gin)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
 
@@ -77,9 +80,35 @@ class CountsFromTheRow(attnlab.Attention):
         return super().mix(q, k, v * jnp.arange(v.shape[1])[:, None, None], context)
 
 
+class WronglyCacheable(attnlab.Attention):
+    """Each value takes in some of the one before, through a gate that starts closed."""
+
+    cacheable = True
+
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.gate = nnx.Param(jnp.zeros(config.head_width))
+
+    def mix(self, q, k, v, context):
+        before = jnp.where(context.positions[..., None, None] > 0, jnp.roll(v, 1, axis=1), 0)
+        return super().mix(q, k, v + self.gate[...] * before, context)
+
+
+class NeverRotates(attnlab.Attention):
+    def mix(self, q, k, v, context):
+        return self.attend(q, k, v, attnlab.Window(4, sinks=1), context)
+
+
 def test_overlapping_parts_are_caught():
     with pytest.raises(AssertionError, match="two parts"):
         testing.check_pattern(Overlapping())
+    with pytest.raises(attnlab.InputError, match="two parts"):
+        abstract_model(attnlab.Model(attention=Overlapping(), vocab_size=9))
+
+
+def test_a_layer_that_wrongly_says_that_it_is_cacheable_is_caught():
+    with pytest.raises(AssertionError, match="must not set cacheable"):
+        testing.check_attention(WronglyCacheable, length=24, layers=1, backend="reference")
 
 
 @pytest.mark.parametrize(
@@ -88,11 +117,12 @@ def test_overlapping_parts_are_caught():
         (PeeksAhead, testing.check_no_future_leak, "at or before 0 depends on the later input 1"),
         (IgnoresDocuments, testing.check_no_document_leak, "another document"),
         (CountsFromTheRow, testing.check_no_document_leak, "changes when it is packed"),
+        (NeverRotates, testing.check_sinks_stream, "as rotate="),
     ],
 )
 def test_leaks_are_caught(layer, check, message):
     with pytest.raises(AssertionError, match=message):
-        check(attnlab.build_model(attnlab.Model(attention=layer, layers=1, width=16, vocab_size=9)), 24)
+        check(randomised(small(attention=layer, layers=1)), 24)
 
 
 def test_a_pattern_that_sees_ahead_is_refused_in_a_decoder():

@@ -51,6 +51,13 @@ class Doubled(attnlab.Attention):
         return self.attend(q, k, 2 * v, attnlab.Strided(3), context)
 
 
+class AttendsTwice(attnlab.Attention):
+    cacheable = True
+
+    def mix(self, q, k, v, context):
+        return super().mix(q, k, super().mix(q, k, v, context)[0], context)
+
+
 @pytest.mark.parametrize("attention", [None, Smeared, Doubled], ids=["dense", "uncached layer", "cached layer"])
 def test_a_batch_of_unequal_prompts_gives_each_its_own_greedy_text(attention):
     model = randomised(small(attention=attention, positions=Learned(), layers=1, tie_embeddings=False))
@@ -152,6 +159,8 @@ def test_text_is_the_same_however_its_tokens_arrive(seed):
         ({}, {"top_p": 1.5}, "top-p"),
         ({}, {"temperature": float("nan")}, "temperature"),
         ({}, {"cache": "fp9"}, "Did you mean fp8"),
+        ({"attention": Smeared}, {"cache": "fp8"}, "needs every attention layer to set cacheable"),
+        ({"attention": AttendsTwice}, {}, "must call self.attend once, and it does so 2 times"),
         ({}, {"prompts": [[300]]}, "vocabulary has 257"),
         ({"attention": attnlab.TopK(2)}, {"cache": "host"}, "a block at a time"),
         ({"attention": attnlab.Prefix(9)}, {}, "fill the model's Prefix"),
@@ -163,6 +172,12 @@ def test_what_cannot_be_generated_is_refused(settings, arguments, cause):
         attnlab.generate(
             randomised(small(vocab_size=257, layers=1, **settings)), BYTES, **{"prompts": "abc"} | arguments
         )
+
+
+def test_a_nan_among_the_logits_is_refused_and_never_chosen():
+    progress = decoding.Progress(np.zeros((1, 4), np.int32), 0, np.ones(1, bool), True, 0)
+    choose = jax.jit(decoding._choose, static_argnums=0)
+    assert [choose(Decoding(), np.array([[1, x, 2]]), progress).finite for x in (0, np.nan)] == [True, False]
 
 
 def test_the_command_takes_a_batch_and_a_file(model, tmp_path, capsys):

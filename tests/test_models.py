@@ -54,7 +54,7 @@ def test_encoders_keep_documents_apart(attention, positions):
     )
 
 
-@pytest.mark.parametrize("positions", [Sinusoidal(), Alibi()], ids=str)
+@pytest.mark.parametrize("positions", [pytest.param(Sinusoidal(), marks=pytest.mark.thorough), Alibi()], ids=str)
 def test_the_encoder_decoder_leaks_nothing(positions):
     model = randomised(small(shape="encoder_decoder", positions=positions, layers=1))
     testing.check_no_future_leak(model, 24)
@@ -101,6 +101,8 @@ def plain_decoder(config, w, tokens):
     def attention(x, p):
         q, k, v = (linear(x, p[name]).reshape(length, -1, dim) for name in ("query", "key", "value"))
         at, seen = np.arange(length), np.tri(length, dtype=bool)
+        if isinstance(config.attention, Window):  # with its sinks at their true distances
+            seen = truth.mask(config.attention, 1, length, length)[0]
         key_at = at
         if isinstance(spec := config.attention, Linformer):
             ends = np.arange(spec.chunk - 1, length, spec.chunk)
@@ -161,8 +163,9 @@ TOKENS = np.random.default_rng(0).integers(0, 20, (1, 19))
         {"positions": Sinusoidal(), "norm": "layer", "norm_first": False, "tie_embeddings": False},
         {"positions": Alibi(), "head_dim": 6, "attention": Linformer(2, chunk=4, window=5)},
         {"attention": Linformer(2, chunk=4, window=4)},
+        {"attention": Window(4, sinks=2), "sink_positions": "text", "layers": 1},
     ],
-    ids=["llama", "gpt2", "post-norm", "linformer-alibi", "linformer-rope"],
+    ids=["llama", "gpt2", "post-norm", "linformer-alibi", "linformer-rope", "sinks-in-the-text"],
 )
 def test_the_decoder_equals_a_plain_one(settings):
     model = randomised(small(**settings))
@@ -171,6 +174,32 @@ def test_the_decoder_equals_a_plain_one(settings):
         np.testing.assert_allclose(
             logits_of(model, TOKENS)[0], plain_decoder(model.config, weights, TOKENS[0]), atol=1e-4
         )
+
+
+class RotatesByItself(attnlab.Attention):
+    def mix(self, q, k, v, context):
+        q, k = self.rotate(q, context.query_positions), self.rotate(k, context.positions)
+        return self.attend(q, k, v, Window(4, sinks=2), context)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attention": Window(4, sinks=2)},
+        {"attention": Window(4, sinks=2), "positions": Alibi()},
+        {"attention": RotatesByItself},
+    ],
+    ids=["rope", "alibi", "subclass"],
+)
+def test_a_window_with_sinks_gives_what_its_cache_would_as_a_text_of_its_own(settings):
+    model = randomised(small(layers=1, **settings))
+    weights = jax.tree.map(lambda x: np.asarray(x, float), nnx.to_pure_dict(nnx.state(model)))
+    cache, expected = [], []
+    for token in TOKENS[0]:
+        cache.append(token)
+        del cache[2:-4]
+        expected.append(plain_decoder(model.config, weights, cache)[-1])
+    np.testing.assert_allclose(logits_of(model, TOKENS)[0], expected, atol=1e-4)
 
 
 def with_settings(model, **settings):
@@ -290,6 +319,48 @@ def test_indices_out_of_range_are_errors_and_never_clamped():
         with pytest.raises(InputError, match="vocabulary has 20"):
             model(np.array([[1, bad]]))
         assert np.isnan(logits_of(model, np.array([[1, bad]]))[0, 1]).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attention": Linformer(2, chunk=4, window=4)},
+        pytest.param({"shape": "encoder", "attention": Linformer(3, causal=False)}, marks=pytest.mark.thorough),
+        pytest.param({"shape": "encoder", "attention": Perceiver(3), "layers": 3}, marks=pytest.mark.thorough),
+    ],
+    ids=["linformer", "linformer-encoder", "perceiver-io"],
+)
+def test_what_padding_holds_changes_no_output(settings):
+    model, ids = randomised(small(**{"layers": 1} | settings)), np.repeat([[1, 2, 0]], [9, 5, 5], axis=1)
+    read = jax.jit(lambda x: model.transform(x, attnlab.Context.of(19, ids), None).hidden[:, :14])
+    x = np.random.default_rng(0).standard_normal((1, 19, 16), np.float32)
+    np.testing.assert_array_equal(read(np.where(ids[..., None] == 0, np.nan, x)), read(x))
+    embed = model.vocabulary.embed
+    for each in (embed, jax.jit(embed)):
+        np.testing.assert_array_equal(each(np.where(ids == 0, -100, TOKENS), ids), embed(TOKENS, ids))
+
+
+def test_a_model_tells_segment_ids_apart_by_all_their_bits():
+    model, ids = randomised(small(shape="encoder_decoder", layers=1)), np.repeat([[2**32, 2**33, 0]], [9, 5, 5], axis=1)
+    options = {"source": TOKENS[:, :5], "source_segment_ids": np.array([[2**33, 2**33, 2**32, 2**32, 2**32]])}
+    visible = jax.jit(lambda: model.read(TOKENS, ids, **options).stats["cross_0"].visible)()
+    np.testing.assert_array_equal(visible, np.repeat([[3, 2, 0]], [9, 5, 5], axis=1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "arguments", "options", "message"),
+    [
+        ("decoder", [TOKENS], {"attention_mask": TOKENS}, "no option 'attention_mask'. Give padding"),
+        ("decoder", [TOKENS], {"source": TOKENS}, "no option 'source'"),
+        ("decoder", [TOKENS / 2], {}, "tokens must be integers"),
+        ("decoder", [TOKENS, TOKENS[0]], {}, "segment_ids must be integers of shape"),
+        ("encoder_decoder", [TOKENS], {}, "needs source="),
+        ("encoder_decoder", [TOKENS], {"source": TOKENS.T}, "a row for each"),
+    ],
+)
+def test_bad_calls_of_a_model_are_refused(shape, arguments, options, message):
+    with pytest.raises(InputError, match=message):
+        abstract_model(small(shape=shape, layers=1))(*arguments, **options)
 
 
 def test_too_many_documents_for_the_latents_is_never_silent():

@@ -67,3 +67,31 @@ def attention(q, k, v, d_out, seen, *, keep=None, scale=None, score_mod=None, bi
         "d_scores": d_scores,
         "weights": p,
     }
+
+
+def streaming_attention(q, k, v, window, segment_ids, *, frequencies, gain=1.0, slopes=0.0, bias=0.0):
+    """StreamingLLM, a query at a time: it keeps a cache of the sinks and the window, numbers that 0, 1, 2 and so on,
+    and applies RoPE and ALiBi by those numbers. q and k are not yet rotated. Gives the output and the weights."""
+    (batch, length, heads, dim), (_, _, kv_heads, _) = q.shape, k.shape
+    k, v = (np.repeat(np.asarray(x, np.float64), heads // kv_heads, axis=2) for x in (k, v))
+    bias = np.broadcast_to(bias, (batch, heads, length, length))
+    weights = np.zeros(bias.shape)
+
+    def rotated(x, numbers):
+        turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * np.exp(1j * numbers[:, None, None] * frequencies)
+        return gain * np.concatenate([turned.real, turned.imag], axis=-1)
+
+    for b, ids in enumerate(segment_ids):
+        for document in np.split(np.arange(length), np.flatnonzero(np.diff(ids)) + 1):
+            behind = []
+            for i in document if ids[document[0]] else ():
+                behind.append(i)
+                if len(behind) > window.sinks + window.size:
+                    del behind[window.sinks]
+                ahead = [] if window.causal else [j for j in document if i < j < i + window.size]
+                cache, own = behind + ahead, np.array([len(behind) - 1])
+                numbers = np.arange(len(cache))
+                scores = np.einsum("hd,jhd->hj", rotated(q[b, [i]], own)[0], rotated(k[b, cache], numbers)) / dim**0.5
+                p = np.exp(scores - np.reshape(slopes, (-1, 1)) * abs(own - numbers) + bias[b, :, i][:, cache])
+                weights[b, :, i][:, cache] = p / p.sum(axis=-1, keepdims=True)
+    return np.einsum("bhqk,bkhd->bqhd", weights, v), weights

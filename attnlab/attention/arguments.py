@@ -1,7 +1,8 @@
 """Checks of the arguments of `attend`, and of the parts that a pattern returns."""
 
+import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,11 @@ from attnlab.errors import InputError, suggest
 from attnlab.kernels.scoring import PairBias, RelativeBias, ScoreFunction, ScoreMod
 
 _FOR_MASKS = "Give padding and documents as segment_ids, and the keys that a query sees as the pattern."
+
+
+def keywords_of(function: Callable) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
 
 
 def refuse_options(function: str, unknown: Iterable[str], known: Iterable[str]) -> None:

@@ -127,7 +127,7 @@ def assemble(
     **unknown: Any,
 ) -> Call:
     """The call for queries that have been located among so many keys. A cache holds those keys by itself."""
-    arguments.refuse_options("attend", unknown, prepare.__kwdefaults__ | assemble.__kwdefaults__)  # type: ignore[operator]
+    arguments.refuse_options("attend", unknown, _OPTIONS)
     batch, length, heads, dim = q.shape
     parts, top_k, is_broken = _spans(pattern, queries, keys)
     for part in parts:
@@ -150,6 +150,9 @@ def assemble(
     if conform(sink_positions, SinkPositions, "sink_positions") == "cache":
         parts = tuple(with_cache_positions(part, q, queries, rotate) for part in parts)
     return Call(q, k, v, queries, parts, scoring, keep=top_k, known_offset=None)
+
+
+_OPTIONS = [*arguments.keywords_of(prepare), *arguments.keywords_of(assemble)]
 
 
 def check_pattern_while_tracing(pattern: Pattern, batch: int, length: int, keys: int, *placement: Any) -> None:

@@ -53,7 +53,7 @@ def _in_any_span(start: Array, end: Array, rows: int) -> Bool[Array, "batch rows
 def ignore_cotangents(result: Result, queries: Queries) -> Result:
     """The same result, through which no gradient flows back from a padding query."""
     is_real = queries.is_real
-    lse, entropy = (_mask_tangent(x, is_real[:, None]) for x in (result.lse, result.entropy))
+    lse, entropy = jax.tree.map(lambda x: _mask_tangent(x, is_real[:, None]), (result.lse, result.entropy))
     return Result(_mask_tangent(result.out, is_real[..., None, None]), lse, entropy)
 
 

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention.cache.layers import CacheKind, Room
+from attnlab.checking import conform
 from attnlab.data.tokenizers import Ids
 from attnlab.errors import InputError
 from attnlab.generation.layout import Layout, pad_left, rounded
@@ -28,6 +29,9 @@ class Decoding:
     stop_ids: tuple[int, ...] = ()
     vocabulary: int | None = None  # only ids below this are chosen
     cache: CacheKind = "plain"
+
+    def __post_init__(self) -> None:
+        conform(self.cache, CacheKind, "cache")
 
 
 class Progress(NamedTuple):
@@ -50,6 +54,8 @@ def generate_ids(
 ) -> Iterator[Int[np.ndarray, "batch new"]]:
     """The new tokens, at most `burst` at a time, until every row has had a stop token. What follows one is junk."""
     config, layout = model.config, Layout.of(model, list(map(len, prompts)), tokens)
+    if decoding.cache != "plain" and not cached.has_cache(model):
+        raise InputError(f"The cache {decoding.cache!r} needs every attention layer to set cacheable = True.")
     source, texts = None, np.concatenate([*prompts, *(sources or ())])
     if not 0 <= texts.min() <= texts.max() < model.vocabulary.size:
         raise InputError(
@@ -116,5 +122,5 @@ def _choose(decoding: Decoding, logits: Float[Array, "batch vocabulary"], progre
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(logits)))
     chosen = jax.vmap(decoding.sampling)(logits[:, : decoding.vocabulary], keys)
     live &= ~jnp.isin(chosen, jnp.array(decoding.stop_ids, jnp.int32))
-    finite &= jnp.isfinite(logits[:, 0]).all()
+    finite &= jnp.isfinite(logits[:, : decoding.vocabulary].max(axis=1)).all()  # one NaN makes the maximum NaN
     return Progress(tokens.at[:, length % tokens.shape[1]].set(chosen), length + 1, live, finite, seed)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,13 @@ def require_length(config: Model, length: int, what: str) -> None:
         )
 
 
+def checked_tokens(name: str, tokens: Any) -> Int[Array, "batch length"]:
+    tokens = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
+    if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
+        raise InputError(f"{name} must be integers of the shape [batch, length], not {tokens.dtype} {tokens.shape}.")
+    return tokens
+
+
 class Mlp(nnx.Module):
     def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
         width, hidden, self.chunk = config.width, config.hidden_width, config.mlp_chunk
@@ -95,14 +103,19 @@ class Vocabulary(nnx.Module):
         self.embedding = vectors(config, self.size, rngs)
         self.unembedding = None if config.tie_embeddings else vectors(config, self.size, rngs)
 
-    def embed(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
-        """An id outside the vocabulary is an error, or under `jit`, where nothing can raise, gives NaN."""
-        if jnp.ndim(tokens) != 2:
-            raise InputError(f"Tokens must have the shape [batch, length], not {jnp.shape(tokens)}.")
-        if (
-            not isinstance(tokens, jax.core.Tracer)
-            and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size
-        ):
+    def embed(
+        self, tokens: Int[Array, "batch length"], segment_ids: Int[Array, "batch length"] | None = None
+    ) -> Float[Array, "batch length width"]:
+        """An id outside the vocabulary is an error, or under `jit`, where nothing can raise, gives NaN.
+
+        Padding may hold any id, and is read as the token 0.
+        """
+        tokens = checked_tokens("tokens", tokens)
+        is_traced = isinstance(tokens, jax.core.Tracer) or isinstance(segment_ids, jax.core.Tracer)
+        if segment_ids is not None:
+            arrays = jnp if is_traced else np
+            tokens = arrays.where(arrays.asarray(segment_ids) == 0, 0, tokens)
+        if not is_traced and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size:
             raise InputError(f"Token ids run from {ids.min()} to {ids.max()}; the vocabulary has {self.size}.")
         rows = gathered(self.embedding[...]).at[by_token(tokens)].get(mode="fill", wrap_negative_indices=False)
         return by_token(rows.astype(self.config.dtype))
@@ -126,7 +139,8 @@ class AddPositions(nnx.Module):
     def __call__(self, x: Float[Array, "batch length width"], positions: Int[Array, "#batch length"]) -> Array:
         if self.table is not None:
             require_length(self.config, x.shape[1], "Learned positions")
-            return x + gathered(self.table[...])[positions].astype(x.dtype)
+            # A cache may be read past the table's end. Traced code cannot raise, so that gives NaN.
+            return x + gathered(self.table[...]).at[positions].get(mode="fill").astype(x.dtype)
         if isinstance(self.encoding, Sinusoidal):
             waves = self.encoding.table(positions, self.config.width)
             return x + (math.sqrt(2) * initial_scale(self.config.width) * waves).astype(x.dtype)

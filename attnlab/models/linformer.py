@@ -56,9 +56,9 @@ class LinformerAttention(Attention):
         require_length(self.config, k.shape[1], "Linformer's projections")
         slots, count, validity = context.document_slots(self.config.max_documents)
         slots = jnp.ones(k.shape[:2], int) if slots is None else slots
-        member = jax.nn.one_hot(slots - 1, count, dtype=k.dtype).mT[..., None, None]
+        member = jax.nn.one_hot(slots - 1, count, dtype=bool).mT[..., None, None]
         keys, values = (
-            _project(weights[context.positions][:, None], member * x[:, None])
+            _project(weights[context.positions][:, None], jnp.where(member, x[:, None], 0))
             for weights, x in ((e, self.rotate(k, context.positions)), (f, v))
         )
         memory = Memory(keys, values, jnp.broadcast_to(jnp.arange(keys.shape[1]) % self.spec.row_count, keys.shape[:2]))

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from attnlab.attention.arguments import keywords_of, refuse_options
 from attnlab.attention.attend import Stats
+from attnlab.attention.documents import as_int32, checked_ids
+from attnlab.errors import InputError
 from attnlab.models.blocks import Stack
 from attnlab.models.config import Model
 from attnlab.models.context import Context, Probe
-from attnlab.models.layers import AddPositions, Vocabulary, dropout, logits, subkey
+from attnlab.models.layers import AddPositions, Vocabulary, checked_tokens, dropout, logits, subkey
 
 
 class Output(NamedTuple):
@@ -49,8 +52,12 @@ class Transformer(nnx.Module):
 
         Without `per_query_entropy`, cuDNN may serve, and then only each head's mean entropy is accurate.
         """
-        context = Context.of(tokens.shape[-1], segment_ids, probe, per_query_entropy or probe is not None)
-        return self.transform(self.vocabulary.embed(tokens), context, key, **options)
+        known = [*keywords_of(Transformer.read), *keywords_of(self.transform)]
+        refuse_options(f"This {type(self).__name__}", [name for name in options if name not in known], known)
+        tokens = checked_tokens("tokens", tokens)
+        [segment_ids] = as_int32(checked_ids("segment_ids", segment_ids, tokens.shape))
+        context = Context.of(tokens.shape[1], segment_ids, probe, per_query_entropy or probe is not None)
+        return self.transform(self.vocabulary.embed(tokens, segment_ids), context, key, **options)
 
     def transform(self, x: Float[Array, "batch length width"], context: Context, key: PRNGKeyArray | None) -> Output:
         """From token embeddings onwards."""
@@ -69,6 +76,22 @@ class EncoderDecoder(Transformer):
         self.encoder = Stack(config.encoder(), rngs=rngs)
         self.add_source_positions = AddPositions(config.encoder(), rngs=rngs)
 
+    def read(
+        self, tokens: Int[Array, "batch length"], segment_ids: Int[Array, "batch length"] | None = None, **options: Any
+    ) -> Output:
+        """Also takes `source`, and its `source_segment_ids` if there are `segment_ids`."""
+        if options.get("source") is None:
+            raise InputError("An encoder-decoder needs source=, the token ids that its encoder reads.")
+        tokens, source = checked_tokens("tokens", tokens), checked_tokens("source", options["source"])
+        if len(source) != len(tokens):
+            raise InputError(f"source needs a row for each of the {len(tokens)} rows of tokens, and has {len(source)}.")
+        segment_ids, source_segment_ids = as_int32(
+            checked_ids("segment_ids", segment_ids, tokens.shape),
+            checked_ids("source_segment_ids", options.get("source_segment_ids"), source.shape),
+        )
+        options |= {"source": source, "source_segment_ids": source_segment_ids}
+        return super().read(tokens, segment_ids, **options)
+
     def transform(  # type: ignore[override]
         self,
         x: Float[Array, "batch length width"],
@@ -84,7 +107,7 @@ class EncoderDecoder(Transformer):
         return Output(decoded.hidden, encoded.stats | decoded.stats)
 
     def encode(self, source: Int[Array, "batch length"], context: Context, key: PRNGKeyArray | None = None) -> Output:
-        x = self.enter(self.add_source_positions, self.vocabulary.embed(source), context, key)
+        x = self.enter(self.add_source_positions, self.vocabulary.embed(source, context.segment_ids), context, key)
         x, stats = self.encoder(x, context, key=key)
         return Output(x, numbered("encoder_{}", stats))
 

@@ -7,7 +7,7 @@ Sequences are padded on the left, so that all write to the same row. A cache cha
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,8 @@ from attnlab.attention.documents import Queries
 from attnlab.attention.padding import zero_padding
 from attnlab.attention.parts import Part
 from attnlab.attention.patterns import Full, Pattern, Window
-from attnlab.errors import InputError, suggest
+from attnlab.checking import conform
+from attnlab.errors import InputError
 from attnlab.kernels import softmax
 from attnlab.kernels.problem import Result
 from attnlab.kernels.scoring import static
@@ -172,8 +173,7 @@ class HostCache(LayerCache):
 
 def new_cache(room: Room, like: Float[Array, "batch 1 kv_heads dim"], pattern: Pattern | None) -> LayerCache:
     """For keys and values such as `like`. With no pattern, any may be used on it."""
-    if room.kind not in get_args(CacheKind):
-        raise InputError(f"There is no cache {room.kind!r}. {suggest(room.kind, get_args(CacheKind))}")
+    conform(room.kind, CacheKind, "cache")
     row, state = Rows.of(like, like, "fp8" in room.kind), (room.padding, jnp.int32(0), room.capacity)
     if type(pattern) is Window and pattern.size + pattern.sinks < room.capacity:  # a subclass may see other keys
         return RingCache(row.blank(pattern.size), *state, sinks=row.blank(pattern.sinks) if pattern.sinks else None)
