@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from runs import evaluate, losses, make_project, metrics, snapshot, train
+import safetensors.numpy
+from runs import evaluate, losses, make_project, metrics, sets, snapshot, train
 from small_models import small
 
 import attnlab
@@ -67,6 +68,29 @@ def test_it_resumes_exactly_from_its_saved_config(adapted, tmp_path):
     assert losses(run) == losses(adapted) and Run(run).manifest() == Run(adapted).manifest()
 
 
+@pytest.mark.usefixtures("without_pictures")
+def test_a_base_is_known_by_its_weights_wherever_it_lies(project, adapted, tmp_path, capsys):
+    run = shutil.copytree(adapted, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/4")
+    flags = [f"--config={run / 'config.gin'}"]
+    base, moved = project[0] / "base", tmp_path / "moved"
+    base.rename(moved)
+    try:
+        assert train(flags, run) == 1 and "If it has moved" in capsys.readouterr().err
+        assert train([*flags, f"--model={moved}"], run) == 0 and losses(run) == losses(adapted)
+        moved = moved.rename(tmp_path / "moved again")
+        assert train([*flags, f"--model={moved}"], run) == 0  # it has finished, and only records the new place
+        weights = by_path(Run(run).weights())
+    finally:
+        shutil.copytree(moved, base)
+    np.testing.assert_equal(weights, by_path(Run(adapted).weights()))
+
+    tensors = safetensors.numpy.load_file(moved / "model.safetensors")
+    safetensors.numpy.save_file({name: 2 * values for name, values in tensors.items()}, moved / "model.safetensors")
+    assert train(flags, run) == 1 and "does not hold those weights" in capsys.readouterr().err
+    assert train([*flags, f"--model={base}"], run) == 0
+
+
 def test_a_changed_or_missing_base_is_an_error(adapted, tmp_path):
     run = Run(shutil.copytree(adapted, tmp_path / "run"))
     for change, cause in (({"fingerprint": "other"}, "have since changed"), ({"name": "/gone"}, "needs /gone")):
@@ -110,6 +134,7 @@ def test_a_config_builds_on_the_stored_models_settings(project, monkeypatch):
     ("flags", "cause"),
     [
         (["--config=configs/quickstart.gin"], "does not fit the weights"),
+        (["--config=configs/finetune.gin", *sets("Model.heads=1", "Model.kv_heads=1", "Model.head_dim=16")], "wide"),
         (["--config=configs/finetune.gin", "--set=Data.tokenizer=bytes"], "its own tokenizer"),
         (["--config=configs/lora.gin", "--set=Training.start_from=None"], "Name one with --model"),
         (["--config=configs/lora.gin", "--set=Lora.targets=['qury']"], "Lora.targets"),
