@@ -83,7 +83,7 @@ def test_prompts_that_wrap_a_ring_in_layers_that_differ(chunks):
 
 
 @pytest.mark.parametrize(
-    ("positions", "kind"), [(attnlab.Learned(), "plain"), (Rope(), "host"), thorough(Alibi(), "plain")]
+    ("positions", "kind"), [thorough(attnlab.Learned(), "plain"), (Rope(), "host"), thorough(Alibi(), "plain")]
 )
 def test_the_encoder_decoder(positions, kind):
     assert_cache_agrees(randomised(small(shape="encoder_decoder", positions=positions, layers=1)), kind=kind)

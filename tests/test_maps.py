@@ -43,7 +43,7 @@ def check(pooled, weights):
         attnlab.Window(9, sinks=2),
         attnlab.Strided(7),
         attnlab.Dilated(5, 3, causal=False),
-        attnlab.Prefix(20),
+        pytest.param(attnlab.Prefix(20), marks=pytest.mark.thorough),  # one span, as Causal is
         attnlab.TopK(5),
     ],
     ids=repr,
@@ -53,10 +53,14 @@ def test_patterns_with_packing_padding_and_shared_keys(pattern, monkeypatch):
     rng = np.random.default_rng(0)
     q, k = (rng.normal(size=(1, 300, heads, 8)).astype(np.float32) for heads in (4, 2))
     ids = np.repeat([1, 2, 0], [110, 160, 30])[None]
+    # A query whose keys all get -1e9 averages them, and its log-sum-exp then needs more than a float32.
+    bias = (
+        np.where(np.arange(300) % 7, 0, -1e9)[:, None] if isinstance(pattern, attnlab.Window | attnlab.TopK) else None
+    )
 
     @jax.jit
     def read(q, k, ids):
-        call = prepare(q, k, k, pattern, segment_ids=ids)
+        call = prepare(q, k, k, pattern, segment_ids=ids, bias=bias)
         return maps.pool(call, evaluate(call, backends.XLA, True)[1], size=23), reference.weights(call)[0][0]
 
     pooled, weights = read(q, k, ids)

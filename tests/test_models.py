@@ -70,7 +70,9 @@ def test_the_encoder_decoder_leaks_nothing(positions):
             "kv_heads": 1,
             "layers": 1,
         },
-        {"attention": Linformer(5, causal=False), "shape": "encoder", "layers": 1},
+        pytest.param(
+            {"attention": Linformer(5, causal=False), "shape": "encoder", "layers": 1}, marks=pytest.mark.thorough
+        ),
         {"attention": (Window(3), Causal()), "positions": (Rope(), NoPositions()), "remat": True},
     ],
     ids=["linformer", "linformer-encoder", "mixed-remat"],
@@ -382,7 +384,7 @@ def test_too_many_documents_for_the_latents_is_never_silent():
         ({"shape": "encoder_decoder", "attention": Perceiver(4)}, "not an encoder-decoder"),
         ({"shape": "encoder_decoder", "encoder_attention": Causal()}, "an encoder needs"),
         ({"attention": (Causal(),) * 3}, "lists 3 layers"),
-        ({"attention": (Causal(), Perceiver(4))}, "whole model"),
+        ({"attention": (Causal(), Perceiver(4))}, "Model.attention must be"),
         ({"positions": (Rope(), Learned())}, "cannot differ by layer"),
         ({"heads": 3}, "must divide"),
         ({"head_dim": 5}, "must be even"),

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from attnlab.attention.call import Call
 from attnlab.attention.parts import Part
-from attnlab.kernels.problem import Gradients, Problem, Result, Upstream, pad_to_multiples
+from attnlab.kernels.problem import Gradients, Problem, Upstream, pad_to_multiples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +31,6 @@ class Folding:
 
     def upstream(self, upstream: Upstream) -> Upstream:
         return upstream.folded(self._queries, self.per_query)
-
-    def unfold_result(self, result: Result) -> Result:
-        lse, entropy = (self.unfold_queries(x.mT).mT for x in (result.lse, result.entropy))
-        return Result(self.unfold_queries(result.out), lse, entropy)
 
     def unfold_gradients(self, gradients: Gradients) -> Gradients:
         keys = self.call.key_shape(self.part)[1]

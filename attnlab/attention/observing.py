@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -11,7 +12,8 @@ from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
 from attnlab.attention.parts import Part
 from attnlab.kernels import top_k, xla
-from attnlab.kernels.softmax import LOG2_E
+from attnlab.kernels.problem import Lse, SplitLse
+from attnlab.kernels.softmax import in_base_two
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling
 
 type Visit = Callable[[Float[Array, "tiles share tile size"], Float[Array, "tiles share tile keys"], Indices], Array]
@@ -19,11 +21,12 @@ type Visit = Callable[[Float[Array, "tiles share tile size"], Float[Array, "tile
 
 
 def reduce_weights(
-    call: Call, lse: Float[Array, "batch heads queries"], visit: Visit, size: int, by_row: bool = False
+    call: Call, lse: Lse, visit: Visit, size: int, by_row: bool = False
 ) -> list[Float[Array, "batch heads queries size"]]:
     """For each of the call's parts, a vector for each query, which starts as zeros. Unseen keys may come, at weight 0.
 
-    With `by_row`, a part's own keys are told by their rows in its memory, since several may share a position.
+    `lse` is `Stats.exact_lse`. With `by_row`, a part's own keys are told by their rows in its memory, since several may
+    share a position.
     """
     return [_reduce_part(Folding(call, part), lse, visit, size, by_row) for part in call.parts]
 
@@ -47,26 +50,30 @@ def _at_true_places(part: Part, by_row: bool) -> Part:
     return dataclasses.replace(part, memory=memory, viewpoint=None)
 
 
-def _reduce_part(folding: Folding, lse: Array, visit: Visit, size: int, by_row: bool) -> Array:
+def _reduce_part(folding: Folding, lse: Lse, visit: Visit, size: int, by_row: bool) -> Array:
     problem, keep = folding.problem(), folding.call.keep
     selection = None if keep is None else top_k.Selection(problem, keep)
     tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
     zeros = jnp.zeros((tiling.sizes.tiles, tiling.share, tiling.sizes.tile, size))
     numbering = Tiling(Folding(folding.call, _at_true_places(folding.part, by_row)).problem(), tiling.sizes)
 
-    def reduce_bundle(inputs: tuple[Bundle, Array, Array, Array]) -> Array:
-        bundle, true_positions, lse, chosen = inputs
+    def reduce_bundle(inputs: tuple[Bundle, Array, Lse, Array]) -> Array:
+        bundle, true_positions, exact_lse, chosen = inputs
+        lse, remainder = SplitLse.parts_of(exact_lse)
+
+        def normalised(weights: Float[Array, "tiles share*tile keys"]) -> Float[Array, "tiles share tile keys"]:
+            return tiling.split_heads(weights if remainder is None else weights * jnp.exp2(-remainder)[..., None])
 
         def visit_block(step: Array, vectors: Array) -> Array:
-            weights = tiling.split_heads(xla.weights(tiling, bundle, step, lse))
+            weights = normalised(xla.weights(tiling, bundle, step, lse))
             return visit(vectors, weights, numbering.indices(bundle._replace(positions=true_positions), step))
 
         if selection is None:
             return lax.fori_loop(0, bundle.steps, visit_block, zeros)
         scores, where = selection.scores(bundle, chosen)
-        return visit(zeros, tiling.split_heads(jnp.exp2(scores * LOG2_E - lse[..., None])), where)
+        return visit(zeros, normalised(jnp.exp2(in_base_two(scores) - lse[..., None])), where)
 
-    lse = tiling.bundle_per_query(folding.per_query(lse))
+    lse = jax.tree.map(lambda x: tiling.bundle_per_query(folding.per_query(x)), lse)
     inputs = tiling.bundles, numbering.bundles.positions, lse, selection and selection.chosen
     vectors = lax.map(reduce_bundle, inputs)
     return folding.unfold_queries(tiling.unbundle(vectors.reshape(*vectors.shape[:2], -1, size))).swapaxes(1, 2)

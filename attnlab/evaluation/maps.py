@@ -166,9 +166,8 @@ def _sum_cells(call: Call, stats: Stats, queries: Axis, keys: Axis) -> Float[Arr
     def add_queries(turn: Int[Array, ""], totals: Array) -> Array:
         first = jnp.minimum(turn * count, queries.length - count)  # the last turn overlaps the one before
         index = first + jnp.arange(count)
-        [sums] = reduce_weights(
-            select_queries(call, first, count), stats.lse[..., index], add_block, keys.cells, by_row=True
-        )
+        lse = jax.tree.map(lambda x: x[..., index], stats.exact_lse)
+        [sums] = reduce_weights(select_queries(call, first, count), lse, add_block, keys.cells, by_row=True)
         fresh = (index >= turn * count) & (stats.visible[0, index] > 0)
         return totals.at[:, index // queries.cell].add(jnp.where(fresh[:, None], sums[0], 0))
 
