@@ -175,8 +175,8 @@ def check_sinks_stream(model: Transformer, length: int = 96) -> None:
         full = (part for part in call.parts if part.viewpoint and (part.max_position or 0) < length - 1)
         return [cast(Viewpoint, part.viewpoint).q[0, -2:] for part in full]
 
-    tokens = np.zeros((1, length), np.int32)
-    source = {"source": tokens} if model.config.shape == "encoder_decoder" else {}
+    tokens = jnp.zeros((1, length), jnp.int32)
+    source: Any = {"source": tokens} if model.config.shape == "encoder_decoder" else {}
 
     @nnx.jit
     def read(model: Transformer) -> list[Array]:
@@ -191,14 +191,14 @@ def check_sinks_stream(model: Transformer, length: int = 96) -> None:
 
 def _without_zeros(model: Transformer) -> Transformer:
     """A weight that starts at zero, as a gate's often does, would hide whatever lies behind it from every check."""
-    structure, trained, others = nnx.split(model, nnx.Param, ...)
+    structure, trained, *others = nnx.split(model, nnx.Param, ...)
     rng = np.random.default_rng(3)
 
     def filled(weights: Array) -> Array:
         values = np.asarray(weights)
         return jnp.asarray(np.where(values == 0, rng.normal(0, 0.1, values.shape), values).astype(values.dtype))
 
-    return nnx.merge(structure, jax.tree.map(filled, trained), others)
+    return nnx.merge(structure, jax.tree.map(filled, trained), *others)
 
 
 def _packed_input(model: Transformer, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -273,6 +273,20 @@ def test_segment_ids_are_told_apart_by_all_their_bits(dtype):
     np.testing.assert_array_equal(crossing.visible(), [[0, 0, 1, 1], [0, 0, 0, 0]])
 
 
+def test_a_memory_may_have_spans_that_explicit_axes_split():
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    x, ids = (
+        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P("data")))
+        for shape, dtype in (((2, 4, 1, 8), np.float32), ((2, 4), np.int32))
+    )
+
+    def with_memory(x, ids):
+        return prepare(x, x, x, Spans(lambda i: [Part(0, i, memory=attnlab.Memory(x, x, ids))]), segment_ids=ids)
+
+    with jax.set_mesh(mesh):
+        assert jax.eval_shape(with_memory, x, ids).parts[0].memory.k.sharding.spec[0] == "data"
+
+
 def test_a_traced_scale_and_its_gradient():
     q, k, v, d_out = XLA.inputs(queries=9)
     run = jax.jit(jax.value_and_grad(lambda scale: (attnlab.attend(q, k, v, Causal(), scale=scale) * d_out).sum()))

@@ -45,8 +45,11 @@ def zero_unseen_memory(part: Part) -> Part:
 
 @jax.jit(static_argnums=2)
 def _in_any_span(start: Array, end: Array, rows: int) -> Bool[Array, "batch rows"]:
-    furthest_end = jnp.zeros((len(start), rows), end.dtype)  # among the spans that start at each row
-    furthest_end = furthest_end.at[jnp.arange(len(start))[:, None], start].max(end, mode="drop")
+    sharding = jax.typeof(end).sharding  # with explicit mesh axes, a scatter must be told how its result is split
+    by_batch = sharding.update(spec=sharding.spec[:1]) if sharding.mesh.explicit_axes else None
+    at_starts = jnp.zeros((len(start), rows), end.dtype).at[jnp.arange(len(start))[:, None], start]
+    # For each row, the furthest end among the spans that start there.
+    furthest_end = at_starts.max(end, mode="drop", out_sharding=by_batch)  # type: ignore[call-arg]
     return jax.lax.cummax(furthest_end, axis=1) > jnp.arange(rows)
 
 
