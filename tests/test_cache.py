@@ -76,7 +76,7 @@ def test_every_variant_and_position_encoding(attention, positions):
     assert_cache_agrees(randomised(small(attention=attention, positions=positions, layers=layers, kv_heads=1)))
 
 
-@pytest.mark.parametrize("chunks", [thorough(1), 4, 12])
+@pytest.mark.parametrize("chunks", [thorough(1), 4, thorough(12)])
 def test_prompts_that_wrap_a_ring_in_layers_that_differ(chunks):
     attention = (Window(4), Window(1, sinks=5), Linformer(1, chunk=3, window=3))
     assert_cache_agrees(randomised(small(attention=attention, layers=3, remat=True)), (1, 3, 4, 11), chunks=chunks)
