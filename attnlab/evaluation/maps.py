@@ -72,7 +72,10 @@ def select_queries(call: Call, first: Int[Array, ""] | int, count: int) -> Call:
     def cut(x: Array | int) -> Array:
         return lax.dynamic_slice_in_dim(jnp.asarray(x), first, count, axis=1)
 
-    parts = tuple(dataclasses.replace(part, start=cut(part.start), end=cut(part.end)) for part in call.parts)
+    parts = tuple(
+        dataclasses.replace(part, start=cut(part.start), end=cut(part.end), viewpoint=jax.tree.map(cut, part.viewpoint))
+        for part in call.parts
+    )
     queries = jax.tree.map(cut, call.queries)
     return dataclasses.replace(call, q=cut(call.q), queries=queries, parts=parts, known_offset=None)
 
@@ -163,9 +166,8 @@ def _sum_cells(call: Call, stats: Stats, queries: Axis, keys: Axis) -> Float[Arr
     def add_queries(turn: Int[Array, ""], totals: Array) -> Array:
         first = jnp.minimum(turn * count, queries.length - count)  # the last turn overlaps the one before
         index = first + jnp.arange(count)
-        [sums] = reduce_weights(
-            select_queries(call, first, count), stats.lse[..., index], add_block, keys.cells, by_row=True
-        )
+        lse = jax.tree.map(lambda x: x[..., index], stats.exact_lse)
+        [sums] = reduce_weights(select_queries(call, first, count), lse, add_block, keys.cells, by_row=True)
         fresh = (index >= turn * count) & (stats.visible[0, index] > 0)
         return totals.at[:, index // queries.cell].add(jnp.where(fresh[:, None], sums[0], 0))
 
