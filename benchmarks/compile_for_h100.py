@@ -50,6 +50,20 @@ def compile_for(function: Callable, *shapes: Any, **jit_options: Any) -> jax.sta
     return jax.jit(function, **jit_options).lower(*shapes).compile(WITHOUT_AUTOTUNING)  # type: ignore[arg-type]
 
 
+def _backward(attend: Callable, x: jax.ShapeDtypeStruct, through_entropy: bool) -> tuple:
+    """The backward pass alone, as a function followed by the shapes of its arguments."""
+
+    def differentiated(*qkv: jax.Array) -> Any:
+        out, stats = attend(*qkv)
+        return (out, stats.entropy) if through_entropy else out
+
+    cotangents, vjp_fn = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=x.sharding),
+        jax.eval_shape(functools.partial(jax.vjp, differentiated), x, x, x),
+    )
+    return lambda vjp_fn, cotangents: vjp_fn(cotangents), vjp_fn, cotangents
+
+
 def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
     """Takes over standard output, where ptxas reports."""
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
@@ -58,9 +72,10 @@ def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
         options = {"pattern": attnlab.Causal(), "backend": CANDIDATES[candidate], "score_mod": SCORE_MODS[scores]}
         attend = functools.partial(attnlab.attend, return_stats=True, **options)
         x = jax.ShapeDtypeStruct((1, 32768, HEADS, width), jnp.bfloat16, sharding=where)
-        _, pull, _ = jax.eval_shape(functools.partial(jax.vjp, attend, has_aux=True), x, x, x)
-        pull = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where), pull)
-        for name, *call in (("forward", attend, x, x, x), ("backward", lambda pull, g: pull(g), pull, x)):
+        passes = {"forward": (attend, x, x, x), "backward": _backward(attend, x, through_entropy=False)}
+        if candidate == "default":  # every tuning takes the entropy's gradient with the same kernel
+            passes["backward through entropy"] = _backward(attend, x, through_entropy=True)
+        for name, call in passes.items():
             with tempfile.TemporaryFile("w+") as report:
                 os.dup2(report.fileno(), 1)
                 compile_for(*call)

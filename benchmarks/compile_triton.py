@@ -1,5 +1,7 @@
 """Compiles both passes of the Triton kernels without a GPU. Needs the cuda extra and JAX_PLATFORMS=cpu.
 
+The backward pass is compiled with and without a gradient through the entropy.
+
 python -m benchmarks.compile_triton
 """
 
@@ -26,10 +28,10 @@ SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024,
 def traced(backend: Any, dtype: str, width: int, scores: str) -> jax.stages.Traced:
     def both_passes(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
         options = {"pattern": attnlab.Causal(), "backend": backend, "score_mod": SCORE_MODS[scores]}
-        out, pull, stats = jax.vjp(
-            functools.partial(attnlab.attend, return_stats=True, **options), q, k, v, has_aux=True
-        )
-        return stats, pull(out)
+        attend = functools.partial(attnlab.attend, return_stats=True, **options)
+        out, vjp_fn, stats = jax.vjp(attend, q, k, v, has_aux=True)
+        through_entropy = jax.grad(lambda *qkv: attend(*qkv)[1].entropy.sum(), (0, 1, 2))(q, k, v)
+        return stats, vjp_fn(out), through_entropy
 
     q, k = (jax.ShapeDtypeStruct((2, 5000, heads, width), dtype) for heads in (8, 2))
     return jax.jit(both_passes).trace(q, k, k)

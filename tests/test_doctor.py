@@ -157,6 +157,8 @@ def test_a_sound_kernel_passes_the_check_of_the_entropys_gradient_and_stands_in_
     plant(Planted("tuned"), Planted(), Estimating())
     verdicts.remember(Check(Planted("tuned"), THROUGH_ENTROPY, current_device()), Verdict("wrong"))
     assert selection.for_entropy_gradient(OF_THE_LIBRARY_CALL, current_device(), Planted("tuned")) == Planted()
+    repeated = examining.checks_to_repeat(OF_THE_LIBRARY_CALL, current_device())
+    assert [check.backend for check in repeated if check.kind.entropy_gradient] == [Planted("tuned"), Planted()]
     assert Estimating() not in [check.backend for check in examining.checks_for(THROUGH_ENTROPY, current_device())]
 
 

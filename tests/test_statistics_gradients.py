@@ -20,8 +20,11 @@ from small_models import randomised, small
 import attnlab
 from attnlab import Causal, Full, TopK, Window
 from attnlab.attention.backends.base import KernelBackend
+from attnlab.attention.cache.layers import Room, new_cache
+from attnlab.attention.call import prepare
 from attnlab.attention.parts import Memory, Part
 from attnlab.data.batches import Batch
+from attnlab.evaluation.reach import measure_reach
 from attnlab.kernels import one_query, xla
 from attnlab.kernels.scoring import Scoring
 from attnlab.sharding.mesh import make_mesh
@@ -157,7 +160,7 @@ def test_gradients_agree_with_the_output_at_any_offset(backend, pattern, seed):
 
 
 @WAYS
-@pytest.mark.parametrize("mask_value", [-1e30, np.finfo(np.float32).min, -np.inf])
+@pytest.mark.parametrize("mask_value", [-1e20, -1e30, np.finfo(np.float32).min, -np.inf])
 def test_a_row_whose_keys_are_all_masked_by_the_bias_has_no_gradient(backend, pattern, mask_value):
     bias = np.broadcast_to(np.where(ODD_ROWS, mask_value, 0), (1, 1, 16, 16)).astype(np.float32)
     actual = with_bias(backend, pattern, Q, bias, D_STATISTICS)
@@ -176,6 +179,31 @@ def test_huge_cotangents_do_not_overflow_on_masked_keys_nor_infinite_ones_in_emp
     expected = expected_with(pattern, Q, bias, huge)
     for name in ("dq", "dk"):
         XLA.assert_close(np.asarray(actual[name]) / 1e12, expected[name] / 1e12, name)
+
+
+def shifted(score, head, query, key):
+    return score - 1e9
+
+
+@pytest.mark.parametrize("pattern", [SINKS, TopK(4)], ids=str)
+def test_the_observed_weights_of_shifted_rows_are_those_of_the_output(pattern):
+    @jax.jit
+    def mean_distance(q):
+        stats = attnlab.attend(q, K, V, pattern, score_mod=shifted, return_stats=True)[1]
+        return measure_reach(prepare(q, K, V, pattern, score_mod=shifted), stats)["mean_distance"]
+
+    distances = np.arange(16)[:, None] - np.arange(16)
+    XLA.assert_close(mean_distance(0 * Q), (expected_with(pattern, 0 * Q, None)["weights"] * distances).sum(axis=-1))
+
+
+def test_decoding_merges_the_sinks_and_the_window_of_a_shifted_row():
+    @jax.jit
+    def last_output(q):
+        cache = new_cache(Room(jnp.zeros((1, 1), int), 16), K[:, :1], SINKS)
+        cache.attend(q[:, :15], K[:, :15], V[:, :15], SINKS, "xla", score_mod=shifted)
+        return cache.attend(q[:, 15:], K[:, 15:], V[:, 15:], SINKS, "xla", score_mod=shifted)[0]
+
+    XLA.assert_close(last_output(0 * Q), expected_with(SINKS, 0 * Q, None)["out"][:, 15:])
 
 
 def test_the_decoding_kernel_has_them_too():

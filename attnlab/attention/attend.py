@@ -30,6 +30,11 @@ class Stats(NamedTuple):
     # With a bias or a score_mod: what `lse` lost in being rounded to float32. Near -1e9, that is log2 of the whole sum.
     lse_remainder: Float[Array, "batch heads queries"] | None = None
 
+    @classmethod
+    def of(cls, entropy: Array, lse: Lse, visible: Array) -> "Stats":
+        rounded, remainder = SplitLse.parts_of(lse)
+        return cls(entropy, rounded, visible, lse_remainder=jax.lax.stop_gradient(remainder))
+
     @property
     def exact_lse(self) -> Lse:
         """`lse` with its remainder, as a pytree from which weights can be recomputed."""
@@ -87,8 +92,7 @@ def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, 
         return backend.attend(call, entropy, vetting)
 
     out, lse, bits = run(call) if backend == REFERENCE else on_each_device(run, call)  # XLA shards the reference
-    lse, remainder = SplitLse.parts_of(lse)
-    return out, Stats(bits, lse, call.visible(), lse_remainder=jax.lax.stop_gradient(remainder))
+    return out, Stats.of(bits, lse, call.visible())
 
 
 def attention_weights(

@@ -12,8 +12,8 @@ from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
 from attnlab.attention.parts import Part
 from attnlab.kernels import top_k, xla
-from attnlab.kernels.problem import Lse, SplitLse
-from attnlab.kernels.softmax import in_base_two
+from attnlab.kernels.problem import Lse
+from attnlab.kernels.softmax import in_base_two, log_weights
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling
 
 type Visit = Callable[[Float[Array, "tiles share tile size"], Float[Array, "tiles share tile keys"], Indices], Array]
@@ -58,20 +58,16 @@ def _reduce_part(folding: Folding, lse: Lse, visit: Visit, size: int, by_row: bo
     numbering = Tiling(Folding(folding.call, _at_true_places(folding.part, by_row)).problem(), tiling.sizes)
 
     def reduce_bundle(inputs: tuple[Bundle, Array, Lse, Array]) -> Array:
-        bundle, true_positions, exact_lse, chosen = inputs
-        lse, remainder = SplitLse.parts_of(exact_lse)
-
-        def normalised(weights: Float[Array, "tiles share*tile keys"]) -> Float[Array, "tiles share tile keys"]:
-            return tiling.split_heads(weights if remainder is None else weights * jnp.exp2(-remainder)[..., None])
+        bundle, true_positions, lse, chosen = inputs
 
         def visit_block(step: Array, vectors: Array) -> Array:
-            weights = normalised(xla.weights(tiling, bundle, step, lse))
+            weights = tiling.split_heads(xla.weights(tiling, bundle, step, lse))
             return visit(vectors, weights, numbering.indices(bundle._replace(positions=true_positions), step))
 
         if selection is None:
             return lax.fori_loop(0, bundle.steps, visit_block, zeros)
         scores, where = selection.scores(bundle, chosen)
-        return visit(zeros, normalised(jnp.exp2(in_base_two(scores) - lse[..., None])), where)
+        return visit(zeros, tiling.split_heads(jnp.exp2(log_weights(in_base_two(scores), lse))), where)
 
     lse = jax.tree.map(lambda x: tiling.bundle_per_query(folding.per_query(x)), lse)
     inputs = tiling.bundles, numbering.bundles.positions, lse, selection and selection.chosen

@@ -10,7 +10,7 @@ from attnlab.attention.call import Call
 from attnlab.attention.parts import Viewpoint
 from attnlab.kernels.problem import Result
 from attnlab.kernels.scoring import PairBias
-from attnlab.kernels.softmax import HIDDEN, LOG2_E
+from attnlab.kernels.softmax import FLOOR, HIDDEN, LOG2_E
 
 
 def attend(call: Call) -> Result:
@@ -28,7 +28,7 @@ def weights(call: Call) -> tuple[Float[Array, "batch heads queries keys"], Float
         if part.viewpoint is not None:
             in_part = mask(call, only=index)[:, None]
             scores = jnp.where(in_part, _scores(call, part.viewpoint, in_part), scores)
-    seen &= ~(scores <= HIDDEN)
+    seen &= ~(scores * LOG2_E < FLOOR)
     if call.keep is not None:
         order = jnp.argsort(jnp.where(seen, -scores, jnp.inf), axis=-1, stable=True)
         seen &= jnp.argsort(order, axis=-1) < call.keep

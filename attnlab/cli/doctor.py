@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     device = examining.find_device()
     has_config = options.config or options.set or options.start_from
     wanted = _kinds_of_config(options, device) if has_config else kinds.usual_on(device)
-    checks = [check for kind in wanted for check in examining.checks_for(kind, device)]
+    checks = [check for kind in wanted for check in examining.checks_to_repeat(kind, device)]
     logger.info("Checking the attention backends on %s.", device.name)
     found = dict(track(examining.in_children(checks, deadline - time.monotonic()), "Checking", len(checks)))
     results = report.results(device, {check: found[check] for check in checks})

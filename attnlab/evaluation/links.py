@@ -25,7 +25,8 @@ class Links(NamedTuple):
 @jax.jit(static_argnames=("count", "kept"))
 def strongest(call: Call, stats: Stats, first: int, count: int, kept: int) -> Links:
     """Up to `kept` keys for each of `count` queries of the batch's first row."""
-    call, lse = select_queries(call, first, count), lax.dynamic_slice_in_dim(stats.lse, first, count, axis=2)
+    call = select_queries(call, first, count)
+    lse = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, count, axis=2), stats.exact_lse)
     groups = key_groups(call)
     lengths = [call.keys_and_values(parts[0])[0].shape[1] for parts in groups]
     kept = min(kept, call.keep or kept, sum(lengths))

@@ -29,7 +29,7 @@ def measure_reach(call: Call, stats: Stats) -> dict[str, Float[Array, "batch hea
         means = jnp.stack([(weights * factor).sum(axis=-1) for factor in factors], axis=-1)
         return sums + jnp.concatenate([means, histogram(weights, 32 - lax.clz(distance), bins)], axis=-1)
 
-    by_part = reduce_weights(call, stats.lse, visit, 1 + len(FIRST_KEYS) + bins)
+    by_part = reduce_weights(call, stats.exact_lse, visit, 1 + len(FIRST_KEYS) + bins)
     everywhere = jnp.stack(by_part).sum(axis=0)
     # A summary row stands at a position, but it is not the key there.
     exact = jnp.stack([sums * (part.memory is None) for part, sums in zip(call.parts, by_part, strict=True)]).sum(

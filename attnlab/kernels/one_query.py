@@ -1,5 +1,6 @@
 """Attention of one query a sequence, for decoding. It reads keys where a cache keeps them, in any order."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -37,5 +38,5 @@ def attend(
         scores = jnp.put_along_axis(jnp.full_like(scores, HIDDEN), index, top, axis=-1, inplace=False)
     p, sums = softmax.only_step(softmax.in_base_two(scores))
     out = product("bgsk,bgkd->bgsd", p.astype(v.dtype).reshape(batch, kv_heads, -1, keys), v)
-    out, lse, bits = softmax.finish(sums, out.reshape(batch, heads, dim))
-    return Result(out[:, None].astype(q.dtype), lse[..., None], bits[..., None])
+    out, lse, bits = softmax.finish(sums, out.reshape(batch, heads, dim), split=not scoring.is_plain)
+    return Result(out[:, None].astype(q.dtype), *jax.tree.map(lambda x: x[..., None], (lse, bits)))

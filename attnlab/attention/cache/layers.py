@@ -77,7 +77,7 @@ class LayerCache:
         call = assemble(q, nothing, nothing, pattern, queries, self.capacity, first, **options)
         out, lse, bits = self._extend(call, new, first, backend)
         # Traced code cannot raise, and a full cache must not pass for a right one.
-        return jnp.where(self.length <= self.capacity, out, jnp.nan), Stats(bits, lse, call.visible())
+        return jnp.where(self.length <= self.capacity, out, jnp.nan), Stats.of(bits, lse, call.visible())
 
     def append(self, k: Float[Array, "batch new kv_heads dim"], v: Float[Array, "batch new kv_heads dim"]) -> None:
         """Takes in keys and values that no query is to attend to yet."""
@@ -166,7 +166,7 @@ class HostCache(LayerCache):
                 [so_far, reading.attend(call, [Stretch(p, rows, indices) for p in call.parts], backend)]
             )
 
-        nothing = softmax.nothing_seen(call.q.shape)
+        nothing = softmax.nothing_seen(call.q.shape, split=not call.scoring.is_plain)
         result = lax.fori_loop(self.padding.min() // self.block, -(-self.length // self.block), visit, nothing)
         return result._replace(out=result.out.astype(call.q.dtype))
 

@@ -44,7 +44,7 @@ def attend(call: Call, stretches: Sequence[Stretch], backend: BackendName) -> Re
         return softmax.merge([_attend_one(call, stretch) for stretch in stretches])
     call = dataclasses.replace(call, parts=tuple(_as_memory(stretch, call) for stretch in stretches))
     out, stats = evaluate(call, selection.choose(backend, call), True)
-    return Result(out, stats.lse, stats.entropy)
+    return Result(out, stats.exact_lse, stats.entropy)
 
 
 def _attend_one(call: Call, stretch: Stretch) -> Result:

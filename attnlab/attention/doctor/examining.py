@@ -1,6 +1,7 @@
 """Runs checks, in child processes or in this one, and stores their verdicts."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import math
 import os
@@ -30,6 +31,12 @@ _WORKER = (sys.executable, "-m", worker.__name__)
 def checks_for(kind: CallKind, device: Device) -> list[Check]:
     """One for each backend and tuning that serves the kind's example."""
     return [Check(backend, kind, device) for backend in _serving(kind, device, tuple(backends.BACKENDS))]
+
+
+def checks_to_repeat(kind: CallKind, device: Device) -> list[Check]:
+    """Those of `checks_for`, and those of the entropy's gradient that an earlier call has needed."""
+    through_entropy = checks_for(dataclasses.replace(kind, entropy_gradient=True), device)
+    return list(dict.fromkeys([*checks_for(kind, device), *filter(verdicts.recall, through_entropy)]))
 
 
 @functools.cache
