@@ -9,7 +9,7 @@ import pytest
 
 import attnlab
 from attnlab.cli.config import Config, read_configs
-from attnlab.cli.gin_files import import_module
+from attnlab.cli.importing import import_module
 from attnlab.storage.runs import Run
 from attnlab.training.plan import Plan
 

@@ -73,9 +73,11 @@ def attend(
             segment_ids: [batch, keys]. A run of equal ids is a document, and 0 is padding.
             query_segment_ids: [batch, queries], where the queries are not among the keys.
             query_offset: the first query's position, which may be traced. By default the queries come last.
-            scale: multiplies the dot products. By default 1 / sqrt(dim).
+            scale: multiplies the dot products, and may be traced. By default 1 / sqrt(dim).
             score_mod: an elementwise function of (score, head, query position, key position).
             bias: added after score_mod, with gradients: [batch, heads, queries, keys] or a `RelativeBias`.
+            sink_positions: "cache" puts a window's sinks at their distance within the cache. By default "text".
+            rotate: with "cache", the function of (q, positions) that applied RoPE to `q` and `k`.
     """
     call = prepare(q, k, v, pattern, **options)
     out, stats = evaluate(call, selection.choose(backend, call, return_stats), return_stats)

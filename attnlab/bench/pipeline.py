@@ -72,7 +72,7 @@ class TrainingTrial:
 def _time_evaluation(plan: Plan) -> dict[str, Any]:
     """Scoring with entropy, on as many rows as eight steps train on."""
     training, model = plan.experiment.training, build_model(plan.experiment.model)
-    scorer = Scorer(nnx.graphdef(model), make_mesh(training.mesh, plan.experiment.work))
+    scorer = Scorer(nnx.graphdef(model), make_mesh(training.mesh, plan.experiment.work), plan.tokenizer.byte_lengths)
     weights, rows = weights_of(model), min(8 * training.batch_size, len(plan.training_rows))
     seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.pass_size, rows), _on_host)
     return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}

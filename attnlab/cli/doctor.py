@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _kinds_of_config(options: argparse.Namespace, device: Device) -> list[CallKind]:
     config = Config([*read_configs(options.config or ()), *flag_statements(options)])
-    experiment = config.experiment().defaulting_to("bfloat16" if device.has_bfloat16 else "float32")
+    experiment = config.experiment().continuing({"model": {"dtype": "bfloat16" if device.has_bfloat16 else "float32"}})
     config.require_flags_read()
     model = with_vocabulary(experiment.model, load_tokenizer(experiment.data.tokenizer))
     found: list[CallKind] = []

@@ -18,7 +18,7 @@ from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
 
 _NAMING_A_VALIDATION_TEXT = ("validation_source", "validation_split")
-_SPLITS = ("split", *_NAMING_A_VALIDATION_TEXT)
+_OF_ONE_SOURCE = ("split", "format", "quoted", *_NAMING_A_VALIDATION_TEXT)
 _HOLDING_OUT = ("validation_share", "splitting")
 _HOW_TO_NAME_A_TEXT = "Name the text to score with --data, Data.validation_source or Data.validation_split."
 
@@ -39,8 +39,8 @@ def choose_text(stored: StoredModel, config: Config, has_data_flag: bool) -> Tex
     flags = {each.parameter: each for each in config.statements if each.from_flag and each.name == "Data"}
     if data.tokenizer != trained_on.tokenizer:
         raise InputError("A trained model keeps its tokenizer: Data.tokenizer cannot be set here.")
-    if has_data_flag:  # the run's own splits say nothing about another source
-        data = dataclasses.replace(data, **{name: None for name in _SPLITS if name not in flags})  # type: ignore[arg-type]
+    if has_data_flag:  # the run's own splits and format say nothing about another source
+        data = dataclasses.replace(data, **{name: None for name in _OF_ONE_SOURCE if name not in flags})  # type: ignore[arg-type]
     naming = [flags[name] for name in _NAMING_A_VALIDATION_TEXT if name in flags and getattr(data, name) is not None]
     if naming or has_data_flag:  # a named text is read in the same way for every model, however old its run
         data = dataclasses.replace(data, splitting="auto")

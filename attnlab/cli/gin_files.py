@@ -10,7 +10,7 @@ from typing import Any
 
 from gin import config_parser
 
-from attnlab.cli.importing import import_module, import_name  # noqa: F401
+from attnlab.cli.importing import import_module
 from attnlab.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]

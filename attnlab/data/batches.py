@@ -23,8 +23,6 @@ class Batch(NamedTuple):
 class Rows(Protocol):
     """A data set as numbered rows of one length."""
 
-    bytes_per_target: float
-
     def __len__(self) -> int: ...
 
     def take(self, index: Integers, salt: Integers) -> Batch:

@@ -19,7 +19,6 @@ class FullWindows:
         self.stride = stride
         self.history = history
         tokens = document_tokens(corpus)
-        self.bytes_per_target = corpus.byte_count / int(tokens.sum())
         windows = np.maximum((tokens - history) // stride + 1, 0)
         self._first_windows = np.cumulative_sum(windows, include_initial=True)  # of each document
 

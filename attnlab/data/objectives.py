@@ -26,7 +26,6 @@ class NextTokens:
     ) -> None:
         self.corpus, self.length, self.stride, self.training = corpus, length, stride, training
         self.end_id = end_id
-        self.bytes_per_target = _bytes_per_token(corpus)
 
     def __len__(self) -> int:
         return -(-(int(self.corpus.offsets[-1]) - (not self.training)) // self.stride)
@@ -53,7 +52,6 @@ class MaskedTokens:
         self.tokenizer, self.length, self.share = tokenizer, length, share
         self.pieces = Pieces.documents(corpus).cut(length)
         self.firsts = pack([self.pieces], length, documents)
-        self.bytes_per_target = _bytes_per_token(corpus)
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
@@ -82,7 +80,6 @@ class Translations:
             logger.warning("Left out %d of %d pairs that are longer than %d tokens.", left_out, len(longer), length)
         self.sides = [side.select(longer <= length) for side in sides]
         self.firsts = pack(self.sides, length, documents)
-        self.bytes_per_target = pairs.target.byte_count / int(pairs.target.offsets[-1])
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
@@ -93,7 +90,3 @@ class Translations:
         )
         continues = np.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (0, 1)))
         return Batch(tokens, ids, np.where(continues, np.roll(tokens, -1, axis=1), self.end_id), ids > 0, *source)
-
-
-def _bytes_per_token(corpus: Corpus) -> float:
-    return corpus.byte_count / max(int(corpus.offsets[-1]) - (len(corpus.offsets) - 1), 1)

@@ -100,8 +100,6 @@ class TaskRows:
     def __init__(self, task: Task, tokenizer: Tokenizer, length: int, stride: int, count: int) -> None:
         self.task, self.tokenizer, self.length, self.count = task, tokenizer, length, count
         sample = task.example(np.random.default_rng(0), tokenizer)
-        answer = sample.question[sample.answers]
-        self.bytes_per_target = len("".join(tokenizer.pieces(answer)).encode()) / len(answer)
         if (needed := len(sample.question) - sample.answers.argmax()) > stride:
             raise InputError(f"{task} has answers in its last {needed} tokens, and this model scores {stride}.")
         self._row(0, 0)

@@ -219,7 +219,7 @@ class Evaluator:
         return scores
 
     def _make_scorer(self, config: Model, probe: Probe | None) -> Scorer:
-        return Scorer(nnx.graphdef(abstract_model(config)), self.mesh, probe, self.tokenizer.byte_lengths)
+        return Scorer(nnx.graphdef(abstract_model(config)), self.mesh, self.tokenizer.byte_lengths, probe)
 
 
 def require_decoder(config: Model) -> None:

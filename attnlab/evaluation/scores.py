@@ -72,17 +72,14 @@ class Scores:
 
 
 class Scorer:
-    """Compiles once for each shape of batch.
-
-    `byte_lengths` is the tokenizer's. Without it, a target counts as the mean number of bytes in the rows' whole text.
-    """
+    """Compiles once for each shape of batch. `byte_lengths` is the tokenizer's."""
 
     def __init__(
         self,
         structure: nnx.GraphDef,
         mesh: Mesh,
+        byte_lengths: Int[np.ndarray, "vocabulary"],
         probe: Probe | None = None,
-        byte_lengths: Int[np.ndarray, "vocabulary"] | None = None,
     ) -> None:
         def sum_batch(weights: Any, batch: Batch) -> dict[str, Any]:
             model = nnx.merge(structure, weights)
@@ -94,7 +91,7 @@ class Scorer:
             contexts = real_contexts(model.config.shape, batch)[:, -targets.shape[1] :]
             most_context = batch.tokens.shape[1] + (0 if batch.source is None else batch.source.shape[1])
             return {
-                "bytes": None if byte_lengths is None else (jnp.asarray(byte_lengths)[targets] * scored).sum(),
+                "bytes": (jnp.asarray(byte_lengths)[targets] * scored).sum(),
                 "by_context": jnp.zeros(most_context + 1, jnp.int32).at[contexts].add(scored.astype(jnp.int32)),
                 "losses": by_position.add(jnp.where(scored, losses, 0.0)),
                 "counts": by_position.add(scored.astype(jnp.float32)),
@@ -121,7 +118,7 @@ class Scorer:
         mean_context = float(np.average(contexts, weights=total["by_context"][contexts]))
         return Scores(
             tokens=tokens,
-            byte_count=tokens * rows.bytes_per_target if total["bytes"] is None else float(total["bytes"]),
+            byte_count=float(total["bytes"]),
             real_context={"least": int(contexts[0]), "mean": mean_context, "most": int(contexts[-1])},
             loss=float(total["losses"].sum()) / tokens,
             accuracy=1 - float(total["wrong"]) / tokens,

@@ -20,7 +20,7 @@ from attnlab.generation.sampling import Sampling
 from attnlab.models import cached
 from attnlab.models.cached import Cache, Padded
 from attnlab.models.transformer import Transformer
-from attnlab.models.weights import Weights, weights_of
+from attnlab.models.weights import Weights, by_path, constant_paths, nested, weights_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,11 @@ def generate_ids(
         longest = max(map(len, sources))
         source = pad_left(sources, max(min(rounded(longest), config.max_length), longest))
     # Matrices are cast once here, where the layers would cast them for every token.
-    weights = jax.tree.map(lambda x: x.astype(config.dtype) if x.ndim > 1 else x, weights_of(model))
+    weights: Any = by_path(weights_of(model))
+    for path in weights.keys() - constant_paths(model):  # a layer's fixed tables keep their types
+        if weights[path].ndim > 1:
+            weights[path] = weights[path].astype(config.dtype)
+    weights = nested(weights)
     structure, batch, done = nnx.graphdef(model), len(prompts), 0
     progress = Progress(
         *jax.device_put((np.zeros((batch, layout.round), np.int32), 0, np.ones(batch, bool), True, seed))

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from attnlab.attention.arguments import refuse_options
 from attnlab.attention.cache.layers import CacheKind
 from attnlab.data.tokenizers import Ids, Tokenizer
 from attnlab.errors import InputError
@@ -82,6 +83,8 @@ def _bursts(
     tokens = tokens or max(min(DEFAULT_TOKENS, room_after(model.config, max(map(len, ids)))), 1)
     stop_texts = [each for each in stops if isinstance(each, str)]
     stop_ids = (*tokenizer.stop_ids, *(int(each) for each in stops if not isinstance(each, str)))
+    known = [*vars(Sampling()), "seed", "stop", "cache"]
+    refuse_options("Generation", sampling.keys() - known, known)
     decoding = Decoding(Sampling(**sampling), stop_ids, tokenizer.vocab_size, cache)
     rows = [_Row(tokenizer, each, stop_ids, stop_texts) for each in ids]
     burst = _BURST if streaming or stop_texts else None

@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from attnlab.attention.attend import Stats
 from attnlab.attention.merged import SAVED
 from attnlab.attention.patterns import Full
-from attnlab.errors import InputError
 from attnlab.models.attention import Attention
 from attnlab.models.config import Model
 from attnlab.models.context import Context
@@ -96,7 +95,4 @@ def _build_attention(config: Model, rngs: nnx.Rngs, earlier: Sequence[nnx.Module
         return LinformerAttention(config, spec, rngs=rngs, earlier=earlier)
     if not callable(spec):
         return Attention(config, spec, rngs=rngs)
-    kind = getattr(spec, "func", spec)
-    if not (isinstance(kind, type) and issubclass(kind, nnx.Module)):
-        raise InputError(f"{kind.__name__} is no Flax layer. If it is a pattern, call it: {kind.__name__}().")
     return spec(config, rngs=rngs)

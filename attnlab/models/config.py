@@ -132,8 +132,6 @@ class Model:
             yield "Learned and sinusoidal positions are added to the embeddings, so they cannot differ by layer."
         if self.head_width % 2 and any(isinstance(each, Rope) for each in positions):
             yield f"RoPE rotates pairs of channels, so the head width must be even, not {self.head_width}."
-        if isinstance(self.attention, tuple) and any(isinstance(each, Perceiver) for each in attention):
-            yield "Perceiver is the shape of a whole model, so it cannot be one layer in a list."
         if self.shape == "encoder_decoder":
             if isinstance(self.attention, Perceiver):
                 yield "Perceiver serves a decoder or an encoder, not an encoder-decoder."

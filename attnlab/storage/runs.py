@@ -92,10 +92,6 @@ class Run(StoredModel):
         """The manifest of the run that training here would continue, if there is one."""
         return self.manifest() if self.has_results() else self.owner_of_checkpoints()
 
-    def dtype(self) -> str:
-        """That of the run which training here would continue, or "auto" if there is none."""
-        return stored["model"]["dtype"] if (stored := self.begun()) else "auto"
-
     def start_record(self) -> StartRecord | None:
         """That of the run which training here would continue. Without a checkpoint, it would start afresh."""
         return begun["start"] if (begun := self.begun()) and self.latest_step() is not None else None

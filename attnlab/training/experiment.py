@@ -116,12 +116,6 @@ class Experiment:
         if self.objective.task is not None and (source := self.data.source or self.data.validation_source):
             raise InputError(f"Objective.task makes its own data, so {source} would not be read.")
 
-    def defaulting_to(self, dtype: Any) -> "Experiment":
-        """With that type, unless the model names its own."""
-        if self.model.dtype != "auto":
-            return self
-        return dataclasses.replace(self, model=dataclasses.replace(self.model, dtype=dtype))
-
     def continuing(self, manifest: dict[str, Any] | None) -> "Experiment":
         """With each "auto" setting as the run of that manifest has it, or else as a new run takes it."""
         parts = {name: with_kept_values(part, (manifest or {}).get(name, {})) for name, part in vars(self).items()}

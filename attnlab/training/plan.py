@@ -53,15 +53,15 @@ class Plan:
 
     @classmethod
     def of(cls, experiment: Experiment, run: Run | None = None) -> "Plan":
-        """If `run` has begun, the plan keeps its "auto" settings, its base and its tokenizer."""
+        """If `run` has begun, the plan keeps its "auto" settings, its base, its tokenizer and its data's commit."""
         training = experiment.training.anchored()
-        data = experiment.data.anchored()
         begun = run.begun() if run else None
         start = open_start(training.start_from, run) if training.start_from else None
         if start and not begun and experiment.model.sink_positions == "auto":
             inherited = dataclasses.replace(experiment.model, sink_positions=start.model_config().sink_positions)
             experiment = dataclasses.replace(experiment, model=inherited)
         experiment = experiment.continuing(begun)
+        data = (experiment.data.at_commits_of(rebuild(begun["data"])) if begun else experiment.data).anchored()
         tokenizer = _tokenizer(data.tokenizer, run)
         model = with_vocabulary(experiment.model, tokenizer).with_dtype()
         objective = experiment.objective
@@ -75,10 +75,10 @@ class Plan:
             lambda call: checks.extend(selection.needed_checks(model.backend, call)),
             stateless=experiment.optimizer.trains == "params",
         )
-        splits = load_splits(experiment.data, objective, model, tokenizer)
+        splits = load_splits(data, objective, model, tokenizer)
         rows = objective.rows(splits.training, model, tokenizer, training=True)
         validation = objective.rows(splits.validation, model, tokenizer)
-        experiment = dataclasses.replace(experiment, model=model, data=experiment.data.anchored(), training=training)
+        experiment = dataclasses.replace(experiment, model=model, data=data, training=training)
         return cls(experiment, tokenizer, rows, validation, splits, start, parameters, products, checks)
 
     def batch(self, step: int, own: Integers | None = None) -> Batch:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from attnlab.data.locations import is_hub_name
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
+from attnlab.evaluation.provenance import trained_length
 from attnlab.models.config import COMPUTE_SETTINGS, Model
 from attnlab.models.weights import Weights, why_unfit
 from attnlab.storage.descriptions import describe, in_brief, rebuild
@@ -123,6 +124,7 @@ def read_start(stored: StoredModel | None, name: str | None, adapted: bool) -> S
         "fingerprint": fingerprint(weights),
         "model": describe(stored.merged_config()),
         "opens_prompts": opens_prompts(stored),
+        "trained_length": trained_length(stored),
     }
     return Start(stored.merged(weights), record)
 

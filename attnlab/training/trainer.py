@@ -49,7 +49,8 @@ class Trainer:
         else:
             initialise = jax.jit(stepper.initial_state, donate_argnums=1, out_shardings=compiled.shardings)
             self.state = initialise(np.int32(self.training.seed), start)
-        self.scorer, self.map_drawer = Scorer(stepper.structure, mesh), MapDrawer(stepper.structure, mesh)
+        self.scorer = Scorer(stepper.structure, mesh, plan.tokenizer.byte_lengths)
+        self.map_drawer = MapDrawer(stepper.structure, mesh)
         self.draws_maps = True
         self.any_host = hosts.Vote(mesh)
 
@@ -134,6 +135,7 @@ class Trainer:
     def _validate(self, records: Records) -> Scores:
         limit = math.ceil(self.training.validation_tokens / self.plan.experiment.objective.seq_len)
         scores = self.scorer(self.state.all_weights, self.plan.validation_rows, self.training.pass_size, limit)
+        scores.require_finite(f"In validation at step {self.step}")
         records.scalars(self.step, {f"validation/{name}": getattr(scores, name) for name in _VALIDATED})
         logger.info("Step %d  validation loss %.3f, %.3f bits per byte", self.step, scores.loss, scores.bits_per_byte)
         return scores
