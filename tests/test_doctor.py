@@ -324,6 +324,6 @@ def test_a_sweep_leaves_the_type_to_its_jobs_until_one_arm_has_begun(project, fi
 
     attnlab.export(*attnlab.load(finished), tmp_path / "pretrained")
     for job in jobs(f"--model={tmp_path / 'pretrained'}"):
-        assert "Model.dtype = 'auto'" in job.config and job.dtype == "auto"
+        assert "Model.dtype = 'auto'" in job.config and job.kept_settings == {}
     shutil.copytree(finished, tmp_path / "sweep" / "base" / "seed_0")
-    assert [job.dtype for job in jobs()] == ["float32", "float32"]
+    assert [job.kept_settings["model"]["dtype"] for job in jobs()] == ["float32", "float32"]

@@ -22,6 +22,7 @@ ANSWERS = {
     (1, "encoder_decoder"): "answers_encoder_decoder.json",
     (1, "lora"): "answers_lora.json",
     (1, "own_layer"): "answers_own_layer.json",
+    (2, "lora"): "answers_lora.json",
 }
 
 
@@ -42,7 +43,7 @@ def test_every_format_version_has_a_stored_run():
 @pytest.mark.parametrize(("version", "run"), ANSWERS)
 def test_it_scores_and_resumes_as_it_did(version, run, capsys):
     answers = json.loads(Path(ANSWERS[version, run]).read_bytes())
-    imports = ["--import=gated_blocks.py"] if run == "own_layer" else []
+    imports = ["--import=gated_blocks.py"] if (version, run) in ((1, "own_layer"), (2, "lora")) else []
     scores = evaluate(capsys, run, *imports)
     for name in answers.keys() - {"losses"}:
         np.testing.assert_allclose(scores[name], answers[name], atol=1e-4, err_msg=name)
