@@ -21,6 +21,7 @@ def test_the_wheel_trains_away_from_the_checkout_and_prints_only_its_own_lines(t
     lines = start(site / "bin" / "attnlab", "train", "--config=configs/quickstart.gin", *small, **away).communicate()[1]
     assert [step for step, _ in losses(tmp_path / "runs" / "quickstart")] == [2], lines
     ours = r"Tokenising |[\d,]+ parameters |\w+ text: |Training in |Attention runs on |Step \d|Watch it|Score it"
+    ours += r"|[\d.]+% of Python's standard library is left out"
     assert [line for line in lines.splitlines() if not re.match(ours, line)] == []
     assets = {path.name for path in (ROOT / "attnlab" / "reports").glob("viewer*")}
     assert assets == {path.name for path in (site / "attnlab" / "reports").glob("viewer*")}
@@ -36,8 +37,9 @@ def test_the_dependencies_are_what_the_package_imports():
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     optional = {"jax_triton", "triton", "torch", "transformers"}  # the cuda extra, and the peer's own Python
-    modules = {name.partition(".")[0] for name in names} - {"attnlab", *sys.stdlib_module_names, *optional}
+    standard = {*sys.stdlib_module_names, "compression"}  # from Python 3.14 on, the latter replaces backports.zstd
+    modules = {name.partition(".")[0] for name in names} - {"attnlab", *standard, *optional}
     owners = importlib.metadata.packages_distributions()
     imported = {owners[module][0].replace("_", "-") for module in modules}
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {re.match(r"[\w-]+", each)[0] for each in listed} == imported | {"tensorboard"}
+    assert {re.match(r"[\w.-]+", each)[0] for each in listed} == imported | {"tensorboard"}

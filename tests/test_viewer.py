@@ -16,6 +16,7 @@ import attnlab
 from attnlab import InputError, Linformer, Perceiver
 from attnlab.attention import reference
 from attnlab.cli.main import main
+from attnlab.data.tokenizer_files import DEFINITION, TokenizerFiles
 from attnlab.data.tokenizers import ByteTokenizer, HuggingFaceTokenizer
 from attnlab.reports import viewer
 from attnlab.reports.labels import token_labels
@@ -165,7 +166,7 @@ def test_tokens_that_split_a_character_read_as_that_character():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(alphabet, itertools.count())), [("Ġ", "Ã")]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    merging = HuggingFaceTokenizer("merging", backend.to_str(), {})
+    merging = HuggingFaceTokenizer("merging", TokenizerFiles({DEFINITION: backend.to_str().encode()}))
     assert token_labels(merging, merging.encode("a é你")) == ["a", " é", None, "你", None, None]
     assert token_labels(BYTES, BYTES.encode("é你")[:-1]) == ["é", None, "<E4>", "<BD>"]
 
