@@ -159,10 +159,10 @@ class WithTables(attnlab.Attention):
     def __init__(self, config, *, rngs):
         super().__init__(config, rngs=rngs)
         self.gains = nnx.Variable(jnp.ones((2, 8)))
-        self.order = nnx.Variable(jnp.arange(8)[::-1])
+        self.order = jnp.arange(8)[::-1]
 
     def mix(self, q, k, v, context):
-        return super().mix(q * self.gains[...], k[..., self.order[...]], v, context)
+        return super().mix(q * self.gains[...], k[..., self.order], v, context)
 
 
 class CountsItsCalls(WithTables):

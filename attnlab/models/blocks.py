@@ -95,4 +95,10 @@ def _build_attention(config: Model, rngs: nnx.Rngs, earlier: Sequence[nnx.Module
         return LinformerAttention(config, spec, rngs=rngs, earlier=earlier)
     if not callable(spec):
         return Attention(config, spec, rngs=rngs)
-    return spec(config, rngs=rngs)
+    layer = spec(config, rngs=rngs)
+    # Flax counts a bare array as state unless it is traced, as it is whenever training builds a model.
+    for _, module in nnx.iter_modules(layer):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(module, name, nnx.data(value))
+    return layer

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
@@ -33,18 +32,23 @@ def format_1_checksum(tree: Any) -> UInt32[Any, ""]:
     return jax.jit(plain_sum)(leaves) if isinstance(leaves[0], jax.Array) else plain_sum(leaves)
 
 
-@jax.jit
 def _checksum_on_devices(arrays: list[Array]) -> UInt32[Array, ""]:
-    total = jnp.uint32(0)
+    """One array at a time, so that only each distinct shape is compiled."""
+    total: Any = np.uint32(0)
     first_place = 0
     for x in arrays:
-        places = jnp.uint32(first_place % 2**32)
-        for axis in range(x.ndim):  # flattening would gather an array that is split
-            stride = math.prod(x.shape[axis + 1 :])
-            places += lax.broadcasted_iota(np.uint32, x.shape, axis) * np.uint32(stride % 2**32)
-        total += _mixed_sum(_words(x), places)
+        total = _add_array(total, x, np.uint32(first_place % 2**32))
         first_place += x.size
     return total
+
+
+@jax.jit
+def _add_array(total: UInt32[Array, ""], x: Array, first_place: UInt32[Array, ""]) -> UInt32[Array, ""]:
+    places = first_place
+    for axis in range(x.ndim):  # flattening would gather an array that is split
+        stride = math.prod(x.shape[axis + 1 :])
+        places += lax.broadcasted_iota(np.uint32, x.shape, axis) * np.uint32(stride % 2**32)
+    return total + _mixed_sum(_words(x), places)
 
 
 def _checksum_on_host(arrays: list[np.ndarray]) -> np.uint32:
