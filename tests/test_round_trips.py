@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from exported_bases import BASES, NAMES, ROUTES, digest, model_and_tokenizer
-from runs import make_project, train
+from runs import losses, make_project, train
 from small_models import randomised, small
 
 import attnlab
@@ -25,6 +25,7 @@ from attnlab.storage.runs import open_model
 ANSWERS = json.loads((BASES.parent / "tokenizers.json").read_text())
 CONFIGS = json.loads((BASES.parent / "configs.json").read_text())
 PROMPTS = ANSWERS["PROMPTS"]
+FIRST, SECOND = "a" * 40, "b" * 40  # commits
 
 
 def read(path):
@@ -33,6 +34,18 @@ def read(path):
 
 def edit(path, **changes):
     path.write_text(json.dumps(read(path) | changes))
+
+
+def hub_cache(folder, monkeypatch):
+    """The Hub's own client reads this cache, as it does offline. Gives the folder of the model's branches."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder))
+    cache = folder / "models--owner--model"
+    shutil.copytree(BASES / "no_bos", cache / "snapshots" / FIRST)
+    shutil.copytree(BASES / "older", cache / "snapshots" / SECOND)
+    (cache / "refs").mkdir()
+    for branch in ("main", "v1.0"):
+        (cache / "refs" / branch).write_text(FIRST)
+    return cache / "refs"
 
 
 def request_of(model, tokenizer, monkeypatch):
@@ -78,8 +91,15 @@ def test_a_run_writes_the_text_that_transformers_wrote_from_its_export(name, tmp
 
 @pytest.mark.usefixtures("without_pictures")
 def test_a_lora_run_and_its_export_keep_the_ways_of_their_base(tmp_path, monkeypatch):
-    flags = ["--config=configs/lora.gin", make_project(tmp_path)[1], f"--model={BASES / 'no_bos'}"]
-    assert train(flags, tmp_path / "run", "STEPS=1", "SEQ_LEN=96", "BATCH_SIZE=1", "MESH={'data': 1}") == 0
+    """The base is on the Hub, whose `main` moves to another model and tokenizer in the middle of the run."""
+    branches = hub_cache(tmp_path / "hub", monkeypatch)
+    flags = ["--config=configs/lora.gin", make_project(tmp_path)[1], "--model=owner/model"]
+    bindings = "STEPS=2", "CHECKPOINT_EVERY=1", "LOG_EVERY=1", "SEQ_LEN=96", "BATCH_SIZE=1", "MESH={'data': 1}"
+    assert train(flags, tmp_path / "run", *bindings) == 0
+    uninterrupted = losses(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints/2")
+    (branches / "main").write_text(SECOND)
+    assert train(flags, tmp_path / "run", *bindings) == 0 and losses(tmp_path / "run") == uninterrupted
     assert main(["export", f"--model={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]) == 0
     for name in ("run", "out"):
         assert request_of(*attnlab.load(tmp_path / name), monkeypatch) == (ANSWERS["no_bos"]["prompts"], {2})
@@ -186,24 +206,17 @@ def test_of_two_tied_tensors_either_may_be_stored_and_other_heads_are_left(tmp_p
 
 
 def test_a_hub_model_stays_at_the_commit_that_was_opened(tmp_path, monkeypatch):
-    """The Hub's own client reads a cache, as it does offline, in which `main` moves."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    cache, first, second = tmp_path / "models--owner--model", "a" * 40, "b" * 40
-    shutil.copytree(BASES / "no_bos", cache / "snapshots" / first)
-    shutil.copytree(BASES / "older", cache / "snapshots" / second)
-    (cache / "refs").mkdir()
-    for branch in ("main", "v1.0"):
-        (cache / "refs" / branch).write_text(first)
+    branches = hub_cache(tmp_path, monkeypatch)
     opened = open_model("owner/model")
-    (cache / "refs/main").write_text(second)
+    (branches / "main").write_text(SECOND)
     fingerprint = load_tokenizer(str(BASES / "no_bos")).fingerprint
-    pinned = [open_model(f"owner/model@{first}"), open_model("owner/model@v1.0"), open_model("owner/model@main", first)]
+    pinned = [open_model(f"owner/model@{FIRST}"), open_model("owner/model@v1.0"), open_model("owner/model@main", FIRST)]
     for stored in (opened, *pinned):
         assert stored.tokenizer().fingerprint == fingerprint
         assert len(stored.weights()["vocabulary"]["embedding"]) == 264
-        assert (stored.revision(), stored.tokenizer_name()) == (first, f"owner/model@{first}")
+        assert (stored.revision(), stored.tokenizer_name()) == (FIRST, f"owner/model@{FIRST}")
     assert load_tokenizer("owner/model@v1.0").fingerprint == fingerprint
-    assert load_tokenizer("owner/model").name == f"owner/model@{second}"
+    assert load_tokenizer("owner/model").name == f"owner/model@{SECOND}"
 
 
 @pytest.mark.parametrize(
