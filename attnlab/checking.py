@@ -68,7 +68,7 @@ def with_kept_values[T](description: T, stored: typing.Mapping[str, Any]) -> T:
 
 @functools.cache
 def _annotations(kind: type) -> dict[str, Any]:
-    """Those of attnlab's own fields. The fields that a user's subclass adds are the user's to check."""
+    """The types of attnlab's own fields. The fields that a user's subclass adds are the user's to check."""
     ours = next(base for base in kind.__mro__ if base.__module__.startswith("attnlab."))
     return {field.name: field.type for field in dataclasses.fields(ours)}
 

@@ -6,6 +6,7 @@ Arrow's reader is not used: it fails when a late row has a new field, and reads 
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +128,7 @@ class _Values:
         """Doubles the unread text, so that a long value is decoded only a few times."""
         unread = self._text[self._position :]
         count = len(unread) // files.CHUNK + 1
-        if not (more := [chunk for _, chunk in zip(range(count), self._chunks, strict=False)]):
+        if not (more := list(islice(self._chunks, count))):
             return False
         self._lines_dropped += self._text.count("\n", 0, self._position)
         self._text = "".join([unread, *more])

@@ -80,7 +80,7 @@ class Splits(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        return "-".join(side.fingerprint for text in self for side in _sides(text))
+        return "-".join(side.fingerprint for text in self for side in corpora_of(text))
 
 
 def load_splits(data: Data, objective: Objective, model: Model, tokenizer: Tokenizer) -> Splits:
@@ -103,7 +103,8 @@ def with_vocabulary(model: Model, tokenizer: Tokenizer) -> Model:
     return dataclasses.replace(model, vocab_size=size)
 
 
-def _sides(text: Text) -> tuple[Corpus, ...]:
+def corpora_of(text: Text) -> tuple[Corpus, ...]:
+    """The one corpus of plain text, the source and the target of pairs, or none for a task."""
     return () if text is None else tuple(text) if isinstance(text, Pairs) else (text,)
 
 
@@ -111,7 +112,7 @@ def _require_embedded(text: Text, model: Model, tokenizer: Tokenizer) -> None:
     """Reads through the text only if the tokenizer has ids past the model's embedding table."""
     if model.vocab_size is None or tokenizer.vocab_size <= model.vocab_size:
         return
-    for side in _sides(text):
+    for side in corpora_of(text):
         total = int(side.offsets[-1])
         for first in range(0, total, _SCANNED_TOKENS):
             ids = side.take(np.arange(first, min(first + _SCANNED_TOKENS, total)))

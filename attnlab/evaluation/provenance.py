@@ -6,6 +6,7 @@ from typing import Any
 import xxhash
 
 from attnlab.data.corpus import Corpus, Pairs
+from attnlab.data.loading import corpora_of
 from attnlab.data.synthetic import Task
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.models.transformer import Transformer
@@ -42,7 +43,7 @@ def trained_length(stored: StoredModel) -> int:
 
 def text_record(text: Corpus | Pairs) -> Record:
     """For pairs, each share is that of the side where it is larger."""
-    sides = text if isinstance(text, Pairs) else (text,)
+    sides = corpora_of(text)
     shared = [side.shared_with_training for side in sides if side.shared_with_training is not None]
     return {
         "name": sides[0].name,

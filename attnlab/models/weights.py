@@ -21,7 +21,7 @@ def weight_shapes(config: Model) -> Weights:
 
 
 def constant_paths(model: nnx.Module) -> set[WeightPath]:
-    """Those of the variables that are not `nnx.Param`, such as a fixed table in a user's layer."""
+    """The paths of the variables that are not `nnx.Param`, such as a fixed table in a user's layer."""
     return by_path(weights_of(model)).keys() - by_path(nnx.to_pure_dict(nnx.state(model, nnx.Param))).keys()
 
 

@@ -80,7 +80,7 @@ def conform_setting(value: Any, parameter: inspect.Parameter, name: str) -> Any:
 
 
 def plain_defaults(kind: Any) -> dict[str, Any]:
-    """Those of a class's defaults that a config can spell."""
+    """The defaults of a class that a gin file can write: strings, numbers, booleans and None."""
     defaults = {name: each.default for name, each in parameters(kind).items()}
     return {name: value for name, value in defaults.items() if isinstance(value, str | int | float | None)}
 

@@ -30,7 +30,7 @@ from attnlab.storage.stored import StoredModel
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the items of a checkpoint
 
-# A run's base, in model.json: its name, its revision, its weights' fingerprint, and its description as "model".
+# What model.json records of the model that a run started from. `training.start.read_start` lists the keys.
 type StartRecord = dict[str, Any]
 
 
@@ -93,7 +93,7 @@ class Run(StoredModel):
         return self.manifest() if self.has_results() else self.owner_of_checkpoints()
 
     def start_record(self) -> StartRecord | None:
-        """That of the run which training here would continue. Without a checkpoint, it would start afresh."""
+        """The record of the base that a resumed run keeps. None without a checkpoint, as training then starts anew."""
         return begun["start"] if (begun := self.begun()) and self.latest_step() is not None else None
 
     def saved_steps(self) -> list[int]:

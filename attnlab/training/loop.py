@@ -13,6 +13,7 @@ import jax
 from attnlab.attention import selection
 from attnlab.attention.devices import current_device
 from attnlab.data.corpus import Corpus, Pairs
+from attnlab.data.loading import corpora_of
 from attnlab.sharding import hosts
 from attnlab.sharding.mesh import make_mesh
 from attnlab.storage import checkpoints
@@ -87,7 +88,7 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
 
 
 def _name_and_size(text: Corpus | Pairs) -> str:
-    sides = list(text) if isinstance(text, Pairs) else [text]
+    sides = corpora_of(text)
     documents = len(sides[0].offsets) - 1
     tokens = sum(int(side.offsets[-1]) - documents for side in sides)
     unit = ("pair" if isinstance(text, Pairs) else "document") + "s" * (documents != 1)
@@ -95,7 +96,10 @@ def _name_and_size(text: Corpus | Pairs) -> str:
 
 
 def _history(run: Run, step: int, steps: int) -> dict[str, Any]:
-    """The parts of model.json that come from the run's past. For a run of format 1, they are None at first."""
+    """For model.json: each value that STEPS has had, and the steps whose checkpoints are never pruned.
+
+    A run of format 1 recorded neither, so its migrated manifest has None for both.
+    """
     if not step or (begun := run.begun()) is None:
         return {"schedule_steps": [steps], "protected_steps": []}
     schedules = begun["schedule_steps"]
@@ -106,7 +110,7 @@ def _history(run: Run, step: int, steps: int) -> dict[str, Any]:
 
 
 def _record_a_moved_base(run: Run, record: StartRecord, config: str | None) -> None:
-    """Also in a finished run, since adapters are opened through this record."""
+    """Writes the base's new path to model.json, even in a finished run, since a LoRA run finds its base there."""
     manifest = run.begun() or {}
     if hosts.is_leader() and run.manifest_file.exists() and manifest["start"]["name"] != record["name"]:
         training = manifest["training"] | {"start_from": record["name"]}

@@ -27,7 +27,7 @@ from attnlab.storage.descriptions import BUILT_IN, OBJECT, describe, in_brief, r
 from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
 from attnlab.training.experiment import Experiment, Optimizer, Training
-from attnlab.training.start import RecordedBase, locate, open_start, opens_prompts, require_fit
+from attnlab.training.start import RecordedBase, locate_base, open_start, opens_prompts, require_fit
 from attnlab.training.throughput import product_flops
 
 # What a continued run may change. Its data, its tokenizer and its base are compared by content, so that they may move.
@@ -105,7 +105,7 @@ class Plan:
         name = self.experiment.training.start_from
         if name is None or (recorded := run.start_record()) is None:
             return self
-        if (record := locate(name, recorded)) is None:
+        if (record := locate_base(name, recorded)) is None:
             raise InputError(
                 f"{run.folder} holds another run: it started from {recorded['name']}, and {name} does not hold "
                 "those weights. Choose another --workdir."
@@ -139,7 +139,7 @@ class Plan:
 
 
 def _tokenizer(name: str, run: Run | None) -> Tokenizer:
-    """A run continues with its own copy of one from the Hub, which may have changed, or of one that is gone."""
+    """A resumed run uses its own copy of the tokenizer if the original is gone, or is on the Hub and may change."""
     if run and run.tokenizer_folder.exists() and run.latest_step() and not Path(name).exists():
         stored = run.manifest()
         if name == stored["data"]["tokenizer"]:

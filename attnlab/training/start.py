@@ -84,7 +84,7 @@ def report_changes(stored: StoredModel, config: Model) -> None:
     logger.info("Starting from %s%s.", stored.name, f", but {'; '.join(changes)}" if changes else "")
 
 
-def locate(name: str, record: StartRecord) -> StartRecord | None:
+def locate_base(name: str, record: StartRecord) -> StartRecord | None:
     """The record of a run's base, brought up to date with `name`. None if that holds other weights."""
     if name != record["name"]:
         found = open_model(name)

@@ -147,7 +147,7 @@ class Trainer:
         sample = next(evaluation_batches(self.plan.validation_rows, 1, 1))
         try:
             pixels = self.map_drawer(self.state.all_weights, sample)
-        except Exception as error:  # the probe runs a user's layer in a way of its own, and no picture is worth a run
+        except Exception as error:  # the maps are optional, so a probe that fails must not end the run
             self.draws_maps = False
             logger.warning("Training goes on without attention maps, as drawing them failed: %s.", cause_of(error))
         else:
