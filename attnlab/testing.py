@@ -15,10 +15,10 @@ from jaxtyping import Array, Bool, Int
 from attnlab.attention import reference
 from attnlab.attention.attend import Stats, attend
 from attnlab.attention.backends import BackendName
-from attnlab.attention.cache.layers import Room
-from attnlab.attention.call import Call, prepare
+from attnlab.attention.cache.layers import CacheSpec
 from attnlab.attention.doctor.trial import require_close
 from attnlab.attention.documents import positions_in_documents
+from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.parts import Viewpoint
 from attnlab.attention.patterns import Pattern
 from attnlab.attention.promises import require_promises
@@ -146,7 +146,7 @@ def check_cache(model: Transformer, length: int = 96) -> None:
     @jax.jit
     def both_ways(weights: Any) -> tuple[Array, Array]:
         model = nnx.merge(structure, weights)
-        cache, pieces = cached.new_cache(model, Room(text.padding, length), source=source), []
+        cache, pieces = cached.new_cache(model, CacheSpec(text.padding, length), source=source), []
         for start, end in itertools.pairwise([0, *chunk_ends]):
             cache, hidden = cached.extend(model, cache, text.tokens[:, start:end])
             pieces.append(hidden)
@@ -171,7 +171,7 @@ def check_sinks_stream(model: Transformer, length: int = 96) -> None:
     if isinstance(model.config.layer(0).positions, Learned | Sinusoidal):  # these make no two queries equal
         return
 
-    def last_two_queries(call: Call, stats: Stats) -> list[Array]:
+    def last_two_queries(call: AttentionInputs, stats: Stats) -> list[Array]:
         full = (part for part in call.parts if part.viewpoint and (part.max_position or 0) < length - 1)
         return [cast(Viewpoint, part.viewpoint).q[0, -2:] for part in full]
 

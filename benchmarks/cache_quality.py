@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import attnlab
-from attnlab.attention.cache.layers import CacheKind, Room
+from attnlab.attention.cache.layers import CacheKind, CacheSpec
 from attnlab.data.corpus import load_corpus
 from attnlab.evaluation.losses import token_losses
 from attnlab.evaluation.provenance import text_record
@@ -23,7 +23,7 @@ from attnlab.reports.tables import Table
 @jax.jit(static_argnums=2)
 def mean_loss(model: Transformer, window: jax.Array, kind: CacheKind) -> jax.Array:
     """Every key and value is stored before any query reads it, as in decoding."""
-    cache = cached.new_cache(model, Room(jnp.zeros((1, 1), int), len(window) - 1, kind))
+    cache = cached.new_cache(model, CacheSpec(jnp.zeros((1, 1), int), len(window) - 1, kind))
     hidden = cached.extend(model, cache, window[None, :-1])[1]
     return token_losses(hidden, model.vocabulary.output_table, window[None, 1:])[0].mean()
 
@@ -46,7 +46,7 @@ def main() -> None:
         losses = [mean_loss(model, corpus.take(first + np.arange(length + 1)), kind) for first in firsts]
         if not np.isfinite(losses).all():
             raise SystemExit(f"With the {kind} cache, the loss is not finite.")
-        layers = cached.new_cache(model, Room(jnp.zeros((1, 1), int), length, kind)).layers
+        layers = cached.new_cache(model, CacheSpec(jnp.zeros((1, 1), int), length, kind)).layers
         size = sum(each.nbytes for layer in layers for each in jax.tree.leaves(layer.rows))
         in_bfloat16 = sum(4 * layer.rows.k.size for layer in layers)
         rows.append([kind, float(np.exp(np.mean(losses))), size // length, size / in_bfloat16])

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 import attnlab
-from attnlab.attention.cache.layers import Room
+from attnlab.attention.cache.layers import CacheSpec
 from attnlab.data.corpus import load_corpus
 from attnlab.evaluation.losses import token_losses
 from attnlab.models import cached
@@ -31,7 +31,7 @@ def read_stretch(model: Transformer, cache: Cache, tokens: Int[Array, "stretch+1
 
 def streamed(model: Transformer, tokens: Int[np.ndarray, "length+1"], stretch: int) -> list[float]:
     """Each stretch's mean loss, with one cache carried through the whole text."""
-    cache = cached.new_cache(model, Room(np.zeros((1, 1), np.int32), len(tokens)))  # type: ignore[arg-type]
+    cache = cached.new_cache(model, CacheSpec(np.zeros((1, 1), np.int32), len(tokens)))  # type: ignore[arg-type]
     losses = []
     for first in range(0, len(tokens) - 1, stretch):
         cache, loss = read_stretch(model, cache, tokens[first : first + stretch + 1])

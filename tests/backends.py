@@ -17,12 +17,12 @@ import truth
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from attnlab.attention import backends
-from attnlab.attention.attend import evaluate
+from attnlab.attention.attend import run_attention
 from attnlab.attention.backends.hopper import Hopper
 from attnlab.attention.backends.tpu import Tpu
 from attnlab.attention.backends.triton import Triton
-from attnlab.attention.call import prepare
 from attnlab.attention.devices import current_device
+from attnlab.attention.inputs import prepare
 
 # For each kernel: its backend, and what stands in for its device.
 KERNELS = {
@@ -44,7 +44,7 @@ def both_passes(backend, call, d_out, **d_statistics):
     """`d_statistics` holds the cotangents of `entropy` and `lse`, for those that have one."""
 
     def attend(q, k, v):
-        out, stats = evaluate(dataclasses.replace(call, q=q, k=k, v=v), backend, True)
+        out, stats = run_attention(dataclasses.replace(call, q=q, k=k, v=v), backend, True)
         return (out, {name: getattr(stats, name) for name in d_statistics}), stats
 
     (out, _), vjp_fn, stats = jax.vjp(attend, call.q, call.k, call.v, has_aux=True)

@@ -91,11 +91,11 @@ def copy(finished, tmp_path):
 
 
 @pytest.fixture
-def without_pictures(monkeypatch):
+def without_plots(monkeypatch):
     """Validation logs blank pictures. Drawing the real ones is a fifth of a tiny run, and other tests check them."""
     blank = np.zeros((1, 1, 3), np.uint8)
     monkeypatch.setattr("attnlab.evaluation.maps.MapDrawer.__call__", lambda *_: blank)
-    monkeypatch.setattr("attnlab.training.records.to_pixels", lambda _: blank)
+    monkeypatch.setattr("attnlab.training.metrics_writer.to_pixels", lambda _: blank)
 
 
 def pytest_addoption(parser):

@@ -15,8 +15,8 @@ from small_models import small
 import attnlab
 from attnlab import Alibi, Causal, Full, InputError, Strided, TopK, Window
 from attnlab.attention import backends, selection
-from attnlab.attention.call import prepare
 from attnlab.attention.devices import current_device
+from attnlab.attention.inputs import prepare
 from attnlab.data.batches import Batch
 from attnlab.kernels import blocks
 from attnlab.models.build import abstract_model

@@ -23,8 +23,8 @@ import attnlab
 from attnlab import Causal, Dilated, Full, InputError, Part, Prefix, RelativeBias, Strided, TopK, Window
 from attnlab.attention import reference
 from attnlab.attention.backends.fused import FusedBackend
-from attnlab.attention.call import prepare
 from attnlab.attention.folding import Folding
+from attnlab.attention.inputs import prepare
 from attnlab.kernels import blocks, sinks, xla
 from attnlab.models.positions import AlibiScores
 

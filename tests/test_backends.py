@@ -26,7 +26,7 @@ from backends import (
 
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
 from attnlab.attention.backends import hopper
-from attnlab.attention.call import prepare
+from attnlab.attention.inputs import prepare
 
 EACH_KERNEL_ONCE = [REFERENCE, XLA, PALLAS, TPU, TRITON]
 ALL = None

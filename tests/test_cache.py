@@ -13,8 +13,8 @@ from small_models import CAUSAL_VARIANTS, randomised, small
 import attnlab
 from attnlab import Alibi, Causal, Dilated, Linformer, Perceiver, Prefix, Rope, Strided, Window
 from attnlab.attention.cache import layers
-from attnlab.attention.cache.layers import Room
-from attnlab.attention.cache.rows import Rows
+from attnlab.attention.cache.layers import CacheSpec
+from attnlab.attention.cache.rows import KVBuffer
 from attnlab.generation.layout import pad_left
 from attnlab.models import cached
 from attnlab.models.build import abstract_model
@@ -38,7 +38,9 @@ def cached_logits(model, lengths, steps, kind="plain", chunks=2, room=None):
             cache, hidden = cached.extend(model, cache, token[:, None])
             return cache, cached.last_logits(model, hidden)
 
-        cache, first = cached.prefill(model, prompts, Room(prompts.padding, room or 12 + steps, kind), chunks, source)
+        cache, first = cached.prefill(
+            model, prompts, CacheSpec(prompts.padding, room or 12 + steps, kind), chunks, source
+        )
         return jnp.concatenate([first[None], jax.lax.scan(step, cache, following.T)[1]]).swapaxes(0, 1)
 
     return np.asarray(jax.jit(read)(model))
@@ -131,14 +133,14 @@ class Widened(Window):
 
 def test_fp8_keeps_three_bits_at_any_scale():
     x = RNG.uniform(0.1, 1, (1, 5, 1, 64)) * np.array([0, 1e-20, 1, 1e4, 1e30])[:, None, None]
-    stored = Rows.of(jnp.asarray(x, jnp.float32), jnp.asarray(-x, jnp.float32), fp8=True).values(jnp.float32)
+    stored = KVBuffer.of(jnp.asarray(x, jnp.float32), jnp.asarray(-x, jnp.float32), fp8=True).values(jnp.float32)
     np.testing.assert_allclose(np.stack(stored).swapaxes(2, 3), np.stack([x, -x]), rtol=2**-4 + 1e-6)
 
 
 def cache_bytes(kind="plain", **settings):
     config = small(**{"heads": 14, "kv_heads": 14, "head_dim": 64, "dtype": "bfloat16"} | settings)
     cache = jax.eval_shape(
-        lambda m: cached.new_cache(m, Room(jnp.zeros((1, 1), int), 4096, kind)), abstract_model(config)
+        lambda m: cached.new_cache(m, CacheSpec(jnp.zeros((1, 1), int), 4096, kind)), abstract_model(config)
     )
     return sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(cache) if each.ndim == 4)
 

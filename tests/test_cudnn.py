@@ -17,8 +17,8 @@ import attnlab
 from attnlab import Causal, Full, Window
 from attnlab.attention import selection
 from attnlab.attention.backends import cudnn
-from attnlab.attention.call import prepare
 from attnlab.attention.devices import current_device
+from attnlab.attention.inputs import prepare
 from attnlab.models.build import abstract_model
 
 CUDNN = Backend("xla", "bfloat16", instead=cudnn.CuDnn())
@@ -130,7 +130,9 @@ class Subclass(attnlab.Attention):
     ],
 )
 def test_a_model_gets_cudnn_only_where_a_heads_mean_is_enough(settings, options, expected, monkeypatch):
-    monkeypatch.setattr("attnlab.models.attention.evaluate", lambda call, *_: (call.q, attnlab.Stats(None, None, None)))
+    monkeypatch.setattr(
+        "attnlab.models.attention.run_attention", lambda call, *_: (call.q, attnlab.Stats(None, None, None))
+    )
     with on_card("NVIDIA H200"):
         model = abstract_model(small(layers=1, **settings))
         output = nnx.eval_shape(lambda model: model.read(np.ones((1, 8), int), **options).stats["layer_0"], model)
@@ -138,7 +140,7 @@ def test_a_model_gets_cudnn_only_where_a_heads_mean_is_enough(settings, options,
 
 
 @pytest.mark.skipif(not STANDS_IN, reason="it counts the stand-in's calls")
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_training_asks_for_entropy_only_on_logged_steps_and_matches_xla(tmp_path, calls, capsys, monkeypatch):
     monkeypatch.setattr(selection, "choose", lambda requested, call, exact_entropy=True, choose=selection.choose: (
         choose(requested, call) if requested == "xla" or exact_entropy else cudnn.CuDnn()

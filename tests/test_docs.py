@@ -100,7 +100,7 @@ def run_line(line):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_commands_and_examples_run(page, workspace, monkeypatch, request):
     if page.name not in PAGES_WITH_PICTURES:
-        request.getfixturevalue("without_pictures")
+        request.getfixturevalue("without_plots")
     monkeypatch.chdir(workspace)
     monkeypatch.syspath_prepend(workspace)
     assert attnlab.train is loop.train

@@ -19,12 +19,12 @@ from runs import losses, train
 import attnlab
 from attnlab import Causal, Dilated, Full, InputError, Prefix, Strided, Window
 from attnlab.attention import backends, selection
-from attnlab.attention.call import prepare
 from attnlab.attention.devices import Device, current_device
 from attnlab.attention.doctor import examining, verdicts, worker
 from attnlab.attention.doctor.kinds import ONE_DOCUMENT, PACKED, CallKind, usual_on
 from attnlab.attention.doctor.ranking import fastest_first
 from attnlab.attention.doctor.verdicts import Check, Verdict
+from attnlab.attention.inputs import prepare
 from attnlab.cli import kernels
 from attnlab.cli.main import main
 from attnlab.storage.runs import Run
@@ -63,7 +63,7 @@ def never_again():
         ("hangs", "backend hung"),
     ],
 )
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_training_finishes_on_another_backend_and_says_why(fault, why, plant, project, finished, tmp_path, capsys):
     plant(Planted(fault))
     with mock.patch.object(examining, "LIMITS", Limits(300, 1 if fault == "hangs" else 300)):
@@ -76,7 +76,7 @@ def test_training_finishes_on_another_backend_and_says_why(fault, why, plant, pr
     assert why in capsys.readouterr().err
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_run_records_its_choice_and_keeps_it_when_the_timings_change(plant, project, tmp_path, capsys):
     first, second = Planted("first"), Planted("second")
     plant(first, second)
@@ -89,7 +89,7 @@ def test_a_run_records_its_choice_and_keeps_it_when_the_timings_change(plant, pr
     assert recorded == {str(OF_THE_PROJECT): ["pallas (second)", "pallas (first)", "xla"]}
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_stored_run_keeps_its_type_where_the_default_is_another(project, finished, copy, tmp_path, capsys):
     shutil.rmtree(copy / "checkpoints" / "6")
     with mock.patch.object(Device, "has_bfloat16", True):

@@ -18,8 +18,8 @@ from scipy.special import log_softmax
 import attnlab
 from attnlab import Causal, Data, InputError, Learned, Model, Objective, Prefix, Rope, Strided, TopK, Window
 from attnlab.attention import backends
-from attnlab.attention.attend import evaluate as run_call
-from attnlab.attention.call import prepare
+from attnlab.attention.attend import run_attention
+from attnlab.attention.inputs import prepare
 from attnlab.cli.main import main
 from attnlab.data.batches import Batch, evaluation_batches, rows_for_targets
 from attnlab.data.corpus import Corpus, load_corpus
@@ -199,7 +199,7 @@ def test_reach_equals_sums_over_the_full_weights(pattern):
         ),
     }
     call = prepare(q, k, v, pattern, segment_ids=ids)
-    actual = jax.jit(reach.measure_reach)(call, run_call(call, backends.XLA, True)[1])
+    actual = jax.jit(reach.measure_reach)(call, run_attention(call, backends.XLA, True)[1])
     for name, values in expected.items():
         np.testing.assert_allclose(actual[name], values, atol=1e-4, rtol=1e-5, err_msg=name)
 
@@ -207,7 +207,7 @@ def test_reach_equals_sums_over_the_full_weights(pattern):
 def test_reach_takes_linear_memory():
     def measure(x):
         call = prepare(x, x, x, Causal())
-        return reach.measure_reach(call, run_call(call, backends.XLA, True)[1])
+        return reach.measure_reach(call, run_attention(call, backends.XLA, True)[1])
 
     compiled = jax.jit(measure).lower(jax.ShapeDtypeStruct((1, 65_536, 2, 16), "float32")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 65_536**2 / 20
@@ -380,7 +380,7 @@ def test_flags_change_the_attention_but_never_the_weights(finished, capsys):
         assert main(["eval", f"--model={finished}", flag]) == 1 and cause in capsys.readouterr().err
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
     """One pair can be recalled by position, so that a tiny model learns it at once, unless its window is too short."""
     flags = [make_project(tmp_path)[0], "--config=configs/data/recall.gin"]

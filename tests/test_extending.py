@@ -36,7 +36,7 @@ def test_the_documented_checks_pass_and_a_wrong_mask_fails(folder):
         testing.check_pattern(importlib.import_module("mine").Blocks(32), lambda i, j: (j <= i) & (j // 32 == i // 32))
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_it_trains_from_gin_and_its_run_never_imports_it(folder, capsys):
     run = folder / "run"
     assert train([*make_project(folder), f"--config={folder / 'mine.gin'}"], run, "Blocks.size=8") == 0

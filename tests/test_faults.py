@@ -49,7 +49,7 @@ def test_reading_a_damaged_checkpoint_says_so_and_uses_the_one_before(finished, 
     np.testing.assert_equal(weights(copy), weights(finished, 4))
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_training_goes_back_past_damaged_checkpoints_and_keeps_them(project, finished, copy, capsys):
     DAMAGE["empty files"](copy / "checkpoints" / "6")
     assert evaluate(capsys, copy)["step"] == 4
@@ -101,7 +101,7 @@ def test_the_checksum_is_the_same_on_any_devices_and_sees_any_swap():
         assert checksum([*tree[:2], swapped, tree[3]]) != checksum(tree)
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_the_last_step_is_saved_though_a_probe_or_validation_fails(project, finished, copy, monkeypatch, capsys):
     def fail(*_):
         raise RuntimeError("the probe broke")
@@ -119,7 +119,7 @@ def test_the_last_step_is_saved_though_a_probe_or_validation_fails(project, fini
     assert losses(copy) == losses(finished)
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_adapters_outlive_the_checkpoint_that_they_started_from(project, copy, tmp_path, capsys):
     flags = [*project, f"--model={copy}"]
     bindings = "Model.lora=@Lora()", "STEPS=1"
@@ -145,7 +145,7 @@ def fails_clearly(process, *words):
 
 
 @pytest.mark.parametrize(("room", "cause"), [(100, "Cannot write in"), (20_000, "Saving a checkpoint")])
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_full_disk(project, finished, copy, room, cause):
     """A limit on each file's size stands in for one. Without -B, Python would leave truncated bytecode files behind."""
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"

@@ -11,7 +11,7 @@ from small_models import randomised, small
 
 import attnlab
 from attnlab import InputError, Learned, Perceiver
-from attnlab.attention.cache.layers import Room
+from attnlab.attention.cache.layers import CacheSpec
 from attnlab.cli.main import main
 from attnlab.data.tokenizers import ByteTokenizer
 from attnlab.generation import decoding, text
@@ -87,7 +87,7 @@ def test_long_prompts_are_read_in_chunks():
 
 def test_decoding_updates_the_cache_in_place():
     model = randomised(small(layers=1))
-    cache = jax.eval_shape(lambda: cached.new_cache(model, Room(pad_left(PROMPTS, 8).padding, 2**16)))
+    cache = jax.eval_shape(lambda: cached.new_cache(model, CacheSpec(pad_left(PROMPTS, 8).padding, 2**16)))
     progress = decoding.Progress(np.zeros((3, 4), np.int32), 1, np.ones(3, bool), True, 0)
     weights = weights_of(model)
     compiled = decoding._decode.lower(nnx.graphdef(model), Decoding(), weights, cache, progress, 2).compile()

@@ -6,8 +6,8 @@ from flax import nnx
 import attnlab
 from attnlab import Linformer, Perceiver
 from attnlab.attention import backends, reference
-from attnlab.attention.attend import evaluate
-from attnlab.attention.call import prepare
+from attnlab.attention.attend import run_attention
+from attnlab.attention.inputs import prepare
 from attnlab.data.batches import Batch
 from attnlab.evaluation import maps
 from attnlab.sharding.mesh import make_mesh
@@ -61,7 +61,7 @@ def test_patterns_with_packing_padding_and_shared_keys(pattern, monkeypatch):
     @jax.jit
     def read(q, k, ids):
         call = prepare(q, k, k, pattern, segment_ids=ids, bias=bias)
-        return maps.pool(call, evaluate(call, backends.XLA, True)[1], size=23), reference.weights(call)[0][0]
+        return maps.pool(call, run_attention(call, backends.XLA, True)[1], size=23), reference.weights(call)[0][0]
 
     pooled, weights = read(q, k, ids)
     assert pooled.panels[0].shape == (4, 22, 22)

@@ -89,7 +89,7 @@ def test_a_run_writes_the_text_that_transformers_wrote_from_its_export(name, tmp
         assert texts == ANSWERS[f"{name}-{route}"]["texts"]
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_lora_run_and_its_export_keep_the_ways_of_their_base(tmp_path, monkeypatch):
     """The base is on the Hub, whose `main` moves to another model and tokenizer in the middle of the run."""
     branches = hub_cache(tmp_path / "hub", monkeypatch)

@@ -23,7 +23,7 @@ from attnlab.evaluation.heads import head_means
 from attnlab.evaluation.losses import token_losses, total_loss
 from attnlab.models.weights import weights_of
 from attnlab.sharding import chunks
-from attnlab.sharding.mesh import AXES, Work, _arranged, as_setting, fitted, make_mesh
+from attnlab.sharding.mesh import AXES, MeshConstraints, _arranged, as_setting, fitted, make_mesh
 from attnlab.sharding.placement import place_batch, place_weights
 from attnlab.training import compiling
 from attnlab.training.compiling import CompiledStep
@@ -120,11 +120,11 @@ def test_a_run_trains_resumes_and_is_scored_on_any_mesh(first_mesh, project, tmp
 @pytest.mark.parametrize(
     ("sizes", "work", "cause", "nearest"),
     [
-        ({"fsdp": 16}, Work(16, 64, 4), "16 devices, and there are 8", {"data": 1, "fsdp": 8}),
-        ({"tensor": 8}, Work(8, 64, 4), "4 key/value heads", {"data": 2, "tensor": 4}),
-        ({"context": 8}, Work(2, 100, 4), "100 tokens", {"data": 2, "context": 4}),
-        ({"data": 8}, Work(6, 64, 4), "6 sequences", {"data": 6}),
-        ({"fsdp": 2, "context": 2}, Work(1, 64, 4), "1 sequences", {"data": 1, "context": 8}),
+        ({"fsdp": 16}, MeshConstraints(16, 64, 4), "16 devices, and there are 8", {"data": 1, "fsdp": 8}),
+        ({"tensor": 8}, MeshConstraints(8, 64, 4), "4 key/value heads", {"data": 2, "tensor": 4}),
+        ({"context": 8}, MeshConstraints(2, 100, 4), "100 tokens", {"data": 2, "context": 4}),
+        ({"data": 8}, MeshConstraints(6, 64, 4), "6 sequences", {"data": 6}),
+        ({"fsdp": 2, "context": 2}, MeshConstraints(1, 64, 4), "1 sequences", {"data": 1, "context": 8}),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(sizes, work, cause, nearest):
@@ -136,16 +136,16 @@ def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(sizes, w
 @pytest.mark.parametrize(
     ("sizes", "work", "several_hosts", "chosen"),
     [
-        ({}, Work(16, 32768, 4), False, {"data": 8}),
-        ({}, Work(1, 32768, 4), False, {"data": 1, "context": 8}),
-        ({}, Work(6, 32768, 4), False, {"data": 2, "context": 4}),
-        ({}, Work(1, 2048, 4), False, {"data": 1, "context": 2}),
-        ({}, Work(6, 256, 4), False, {"data": 6}),
-        ({}, Work(1, 32769, 4), False, {"data": 1, "context": 3}),
-        ({"tensor": 2}, Work(1, 32768, 4), False, {"data": 1, "context": 4, "tensor": 2}),
-        ({"context": 2}, Work(1, 32768, 4), False, {"data": 1, "context": 2}),
-        ({"data": 1}, Work(1, 32768, 4), False, {"data": 1}),
-        ({}, Work(6, 256, 4), True, {"data": 2, "context": 4}),
+        ({}, MeshConstraints(16, 32768, 4), False, {"data": 8}),
+        ({}, MeshConstraints(1, 32768, 4), False, {"data": 1, "context": 8}),
+        ({}, MeshConstraints(6, 32768, 4), False, {"data": 2, "context": 4}),
+        ({}, MeshConstraints(1, 2048, 4), False, {"data": 1, "context": 2}),
+        ({}, MeshConstraints(6, 256, 4), False, {"data": 6}),
+        ({}, MeshConstraints(1, 32769, 4), False, {"data": 1, "context": 3}),
+        ({"tensor": 2}, MeshConstraints(1, 32768, 4), False, {"data": 1, "context": 4, "tensor": 2}),
+        ({"context": 2}, MeshConstraints(1, 32768, 4), False, {"data": 1, "context": 2}),
+        ({"data": 1}, MeshConstraints(1, 32768, 4), False, {"data": 1}),
+        ({}, MeshConstraints(6, 256, 4), True, {"data": 2, "context": 4}),
     ],
 )
 def test_devices_that_the_batch_cannot_use_split_long_sequences_or_stay_idle(sizes, work, several_hosts, chosen):
@@ -292,7 +292,7 @@ def test_running_out_of_memory_names_what_helps():
         jax.block_until_ready(jax.jit(lambda x: jax.numpy.tile(x, (2**23, 2**23)))(np.ones((1, 2))))
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_checkpoints_kept_elsewhere_resume_in_a_new_folder_and_serve_one_run(project, tmp_path, capsys):
     elsewhere = f"Training.checkpoint_folder='{tmp_path / 'bucket'}'"
     for folder, steps in (("first", 2), ("second", 4)):

@@ -20,8 +20,8 @@ from small_models import randomised, small
 import attnlab
 from attnlab import Causal, Full, TopK, Window
 from attnlab.attention.backends.base import KernelBackend
-from attnlab.attention.cache.layers import Room, new_cache
-from attnlab.attention.call import prepare
+from attnlab.attention.cache.layers import CacheSpec, new_cache
+from attnlab.attention.inputs import prepare
 from attnlab.attention.parts import Memory, Part
 from attnlab.data.batches import Batch
 from attnlab.evaluation.reach import measure_reach
@@ -199,7 +199,7 @@ def test_the_observed_weights_of_shifted_rows_are_those_of_the_output(pattern):
 def test_decoding_merges_the_sinks_and_the_window_of_a_shifted_row():
     @jax.jit
     def last_output(q):
-        cache = new_cache(Room(jnp.zeros((1, 1), int), 16), K[:, :1], SINKS)
+        cache = new_cache(CacheSpec(jnp.zeros((1, 1), int), 16), K[:, :1], SINKS)
         cache.attend(q[:, :15], K[:, :15], V[:, :15], SINKS, "xla", score_mod=shifted)
         return cache.attend(q[:, 15:], K[:, 15:], V[:, 15:], SINKS, "xla", score_mod=shifted)[0]
 
@@ -254,13 +254,13 @@ def test_a_training_step_does_no_work_for_the_statistics_gradients(monkeypatch):
         with jax.set_mesh(make_mesh({"data": 1, "tensor": 2})):
             return operations(jax.jit(stepper.gradients).lower(state, Batch(ids, ids, ids, ids > 0), key))
 
-    def stopped(*arguments, evaluate=attnlab.models.attention.evaluate):
+    def stopped(*arguments, evaluate=attnlab.models.attention.run_attention):
         out, stats = evaluate(*arguments)
         return out, jax.lax.stop_gradient(stats)
 
     key = jax.random.key(0)
     as_it_is = step()
-    monkeypatch.setattr("attnlab.models.attention.evaluate", stopped)
+    monkeypatch.setattr("attnlab.models.attention.run_attention", stopped)
     assert as_it_is == step() and as_it_is.total() > 100
 
 

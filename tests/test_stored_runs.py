@@ -39,7 +39,7 @@ def test_every_format_version_has_a_stored_run():
     assert {version for version, _ in ANSWERS} == set(range(1, FORMAT_VERSION + 1))
 
 
-@pytest.mark.usefixtures("in_a_copy", "without_pictures")
+@pytest.mark.usefixtures("in_a_copy", "without_plots")
 @pytest.mark.parametrize(("version", "run"), ANSWERS)
 def test_it_scores_and_resumes_as_it_did(version, run, capsys):
     answers = json.loads(Path(ANSWERS[version, run]).read_bytes())
@@ -54,7 +54,7 @@ def test_it_scores_and_resumes_as_it_did(version, run, capsys):
     assert [event.step for event in events(Path(run)).Tensors("train/loss")] == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.usefixtures("in_a_copy", "without_pictures")
+@pytest.mark.usefixtures("in_a_copy", "without_plots")
 @pytest.mark.parametrize("version", [1])
 def test_training_a_format_1_base_further_keeps_the_checkpoint_that_its_adapters_need(version):
     before = Run(Path("lora")).weights()

@@ -14,9 +14,9 @@ from small_models import randomised, small
 import attnlab
 from attnlab import Rope, Window, YarnScaling, testing
 from attnlab.attention import backends
-from attnlab.attention.attend import evaluate
-from attnlab.attention.call import prepare
+from attnlab.attention.attend import run_attention
 from attnlab.attention.documents import positions_in_documents
+from attnlab.attention.inputs import prepare
 from attnlab.evaluation import maps
 from attnlab.evaluation.reach import measure_reach
 from attnlab.models.positions import AlibiScores
@@ -98,7 +98,7 @@ def test_weights_are_scored_in_the_cache_and_shown_at_their_places_in_the_text(m
     def observe(q, k):
         q, k = rotated(q, k, ids)
         call = prepare(q, k, v, window, segment_ids=ids, **OPTIONS)
-        stats = evaluate(call, backends.XLA, True)[1]
+        stats = run_attention(call, backends.XLA, True)[1]
         weights = attnlab.attention_weights(q, k, window, segment_ids=ids, **OPTIONS)
         return weights, maps.pool(call, stats, LENGTH).panels[0], measure_reach(call, stats)["mean_distance"]
 

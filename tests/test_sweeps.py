@@ -118,7 +118,7 @@ def sweep(project, workdir, *flags):
     blank = np.zeros((1, 1, 3), np.uint8)
     with (
         mock.patch("attnlab.evaluation.maps.MapDrawer.__call__", return_value=blank),
-        mock.patch("attnlab.training.records.Records.entropy_picture"),
+        mock.patch("attnlab.training.metrics_writer.Records.entropy_picture"),
         mock.patch.object(jobs, "LocalQueue", InThisProcess),
         mock.patch.object(console, "print") as log,
     ):
@@ -333,7 +333,7 @@ def test_raising_steps_with_some_arms_finished_parts_the_table(good_arm, copy):
 
 
 @pytest.mark.thorough
-@pytest.mark.usefixtures("without_plots", "without_pictures")
+@pytest.mark.usefixtures("without_plots", "without_plots")
 def test_training_the_base_further_parts_the_table(tmp_path):
     flags = make_project(tmp_path)
     tuning = [*flags, f"--model={tmp_path / 'base'}", "--set=Sweep.multiples=[]"]

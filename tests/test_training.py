@@ -41,7 +41,7 @@ def test_a_run_learns_and_leaves_a_whole_folder(finished, capsys):
     assert np.shape(scores["entropy_bits"]) == (1, 2)
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_the_saved_config_alone_repeats_the_run(finished, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert train([f"--config={finished / 'config.gin'}"], "again") == 0
@@ -79,7 +79,7 @@ def test_killed_and_stopped_runs_end_with_the_uninterrupted_runs_weights(project
     jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(attnlab.load(x)[0]) for x in (whole, broken)))
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_raising_steps_continues_and_lowering_them_changes_nothing(project, copy):
     before = snapshot(copy)
     assert train(project, copy, "STEPS=3") == 0 and snapshot(copy) == before
@@ -104,7 +104,7 @@ def test_another_run_is_refused_and_untouched(project, copy, capsys, binding, re
     assert reason in capsys.readouterr().err and snapshot(copy) == before
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_moved_data_is_the_same_data_and_edited_data_is_not(project, copy, tmp_path, capsys):
     moved = shutil.copytree(project[1].removeprefix("--data="), tmp_path / "moved")
     assert train([project[0], f"--data={moved}"], copy, "STEPS=8") == 0
@@ -126,7 +126,7 @@ def test_folders_that_are_not_ours_or_are_in_use_are_refused(project, copy, tmp_
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_checkpoint_from_four_devices_continues_on_one_two_and_eight(project, tmp_path):
     common = ("BATCH_SIZE=8", "Optimizer.decay=constant")
     assert train(project, tmp_path / "one", *common, "STEPS=8") == 0
@@ -138,7 +138,7 @@ def test_a_checkpoint_from_four_devices_continues_on_one_two_and_eight(project, 
         )
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_failed_background_save_is_an_error_and_keeps_the_last_checkpoint(project, copy, monkeypatch, capsys):
     def full_disk(*_, **__):
         raise OSError("No space left on device")
@@ -262,7 +262,7 @@ def test_an_encoder_decoder_learns_pairs_that_need_the_source(project, tmp_path,
 
 
 @pytest.mark.parametrize(("attention", "pairs"), [("None", 32 * 33 // 2), ("@Window()", 1 + 2 + 3 + 29 * 4)])
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_mfu_counts_weights_and_visible_pairs(attention, pairs, tmp_path, monkeypatch):
     # The last step validates, and a trace of every Python call in compiling that takes longer than the whole run.
     without_python_calls = jax.profiler.ProfileOptions()

@@ -60,7 +60,7 @@ def test_only_adapters_are_trained_and_saved(project, adapted, capsys):
     assert evaluate(capsys, adapted, *data)["loss"] < evaluate(capsys, project[0] / "base", *data)["loss"]
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_it_resumes_exactly_from_its_saved_config(adapted, tmp_path):
     run = shutil.copytree(adapted, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/4")
@@ -68,7 +68,7 @@ def test_it_resumes_exactly_from_its_saved_config(adapted, tmp_path):
     assert losses(run) == losses(adapted) and Run(run).manifest() == Run(adapted).manifest()
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_a_base_is_known_by_its_weights_wherever_it_lies(project, adapted, tmp_path, capsys):
     run = shutil.copytree(adapted, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/4")
@@ -100,7 +100,7 @@ def test_a_changed_or_missing_base_is_an_error(adapted, tmp_path):
             attnlab.load(run.folder)
 
 
-@pytest.mark.usefixtures("without_pictures")
+@pytest.mark.usefixtures("without_plots")
 def test_full_tuning_starts_from_merged_adapters_and_may_add_weights(project, adapted, tmp_path):
     flags = ["--config=configs/finetune.gin", project[1][0], f"--model={adapted}"]
     assert train(flags, tmp_path / "still", *SHORT, "STEPS=1", "LEARNING_RATE=0") == 0

@@ -10,13 +10,13 @@ from jaxtyping import Array, Float, Int
 from attnlab.attention import reference, selection
 from attnlab.attention.backends import REFERENCE, Backend, BackendName
 from attnlab.attention.backends.base import MAX_ELEMENTS
-from attnlab.attention.call import Call, prepare
 from attnlab.attention.devices import device_of
 from attnlab.attention.distributed import on_each_device
 from attnlab.attention.doctor.kinds import CallKind
+from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.patterns import Pattern
 from attnlab.errors import InputError
-from attnlab.kernels.problem import Lse, Result, SplitLse
+from attnlab.kernels.interface import Lse, Result, SplitLse
 
 
 class Stats(NamedTuple):
@@ -29,6 +29,7 @@ class Stats(NamedTuple):
     backend: Backend | None = None  # in a model, the one that ran
     # With a bias or a score_mod: what `lse` lost in being rounded to float32. Near -1e9, that is log2 of the whole sum.
     lse_remainder: Float[Array, "batch heads queries"] | None = None
+    max_logit: Float[Array, "batch heads queries"] | None = None
 
     @classmethod
     def of(cls, entropy: Array, lse: Lse, visible: Array) -> "Stats":
@@ -80,15 +81,17 @@ def attend(
             rotate: with "cache", the function of (q, positions) that applied RoPE to `q` and `k`.
     """
     call = prepare(q, k, v, pattern, **options)
-    out, stats = evaluate(call, selection.choose(backend, call, return_stats), return_stats)
+    out, stats = run_attention(call, selection.choose(backend, call, return_stats), return_stats)
     return (out, stats) if return_stats else out
 
 
 @jax.jit(static_argnums=(1, 2))
-def evaluate(call: Call, backend: Backend, entropy: bool) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
+def run_attention(
+    call: AttentionInputs, backend: Backend, entropy: bool
+) -> tuple[Float[Array, "batch queries heads dim"], Stats]:
     vetting = functools.partial(selection.for_entropy_gradient, CallKind.of(call), device_of(call.q))
 
-    def run(call: Call) -> Result:
+    def run(call: AttentionInputs) -> Result:
         if max(call.q.size, call.k.size) > MAX_ELEMENTS:
             raise InputError(f"q {call.q.shape} or k {call.k.shape} has over {MAX_ELEMENTS:,} elements on one device.")
         return backend.attend(call, entropy, vetting)

@@ -9,11 +9,11 @@ from jax import lax
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from attnlab.attention.call import Call
 from attnlab.attention.context.fetching import fetch_keys
 from attnlab.attention.documents import Queries
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Memory, Viewpoint
-from attnlab.kernels.problem import Result
+from attnlab.kernels.interface import Result
 from attnlab.kernels.scoring import PairBias
 from attnlab.sharding.mesh import BATCH, CONTEXT, TENSOR
 from attnlab.sharding.placement import dividing, ways
@@ -29,7 +29,7 @@ class Split(NamedTuple):
     heads: Any = None
 
     @classmethod
-    def of(cls, call: Call) -> "Split | None":
+    def of(cls, call: AttentionInputs) -> "Split | None":
         """From the inputs' types where they have them, else by the axes' names. None on one device."""
         mesh = jax.sharding.get_abstract_mesh()
         mesh = jax.typeof(call.q).sharding.mesh if mesh.empty else mesh
@@ -43,14 +43,14 @@ class Split(NamedTuple):
         return cls(mesh, batch, queries, None if call.k.shape[1] % ways(mesh, queries) else queries, heads)
 
 
-def on_each_device(run: Callable[[Call], Result], call: Call) -> Result:
-    def run_on_share(share: Call) -> Result:
+def on_each_device(run: Callable[[AttentionInputs], Result], call: AttentionInputs) -> Result:
+    def run_on_share(share: AttentionInputs) -> Result:
         return share.ignoring_padding_cotangents(run(share))
 
     if (split := Split.of(call)) is None:
         return run_on_share(call)
 
-    def run_locally(local: Call) -> Result:
+    def run_locally(local: AttentionInputs) -> Result:
         count = local.q.shape[2]
         first = lax.axis_index(split.heads) * count if split.heads else 0
         local = dataclasses.replace(local, scoring=dataclasses.replace(local.scoring, heads=count, first_head=first))
@@ -64,7 +64,7 @@ def on_each_device(run: Callable[[Call], Result], call: Call) -> Result:
         return jax.shard_map(run_locally, in_specs=(specs,), out_specs=out_specs, check_vma=False)(call)
 
 
-def _specs(call: Call, split: Split) -> Any:
+def _specs(call: AttentionInputs, split: Split) -> Any:
     """A part's own keys, such as summaries, and a bias are whole along the sequence."""
     mesh, batch, queries, keys, heads = split
     if not mesh.explicit_axes:  # gradients are summed over any axis that goes unnamed, even one of size 1

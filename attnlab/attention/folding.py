@@ -10,26 +10,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Part
-from attnlab.kernels.problem import Gradients, Problem, Upstream, pad_to_multiples
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, pad_to_multiples
 
 
 @dataclasses.dataclass(frozen=True)
 class Folding:
-    call: Call
+    call: AttentionInputs
     part: Part
 
-    def problem(self) -> Problem:
+    def problem(self) -> KernelInputs:
         position = self.call.queries.position
         k, v, key_positions = self.call.keys_and_values(self.part)
         q, scored_at, scoring = self.call.queries_and_scoring(self.part)
         start, end, query_positions = (self.per_query(x[:, None]) for x in (*self.part.rows(position), scored_at))
         key_positions = self._keys(key_positions[..., None]).mT
         q, k, v = self._queries(q), self._keys(k), self._keys(v)
-        return Problem(q, k, v, start, end, query_positions, key_positions, scoring, self.part.reach)
+        return KernelInputs(q, k, v, start, end, query_positions, key_positions, scoring, self.part.reach)
 
-    def upstream(self, upstream: Upstream) -> Upstream:
+    def upstream(self, upstream: Cotangents) -> Cotangents:
         return upstream.folded(self._queries, self.per_query)
 
     def unfold_gradients(self, gradients: Gradients) -> Gradients:

@@ -11,16 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
-from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Part
-from attnlab.kernels.problem import Kernel, Result, SplitLse, Upstream
+from attnlab.kernels.interface import Cotangents, Kernel, Result, SplitLse
 from attnlab.kernels.softmax import FLOOR, LOG2_E, merge
 
 SAVED = "attention"  # names what the backward pass needs, for rematerialisation policies
 
 
-type KernelOf = Callable[[Call, Part], Kernel]
+type KernelOf = Callable[[AttentionInputs, Part], Kernel]
 
 
 class Kernels(NamedTuple):
@@ -33,12 +33,12 @@ class Kernels(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def attend_parts(kernels: Kernels, entropy: bool, call: Call) -> Result:
+def attend_parts(kernels: Kernels, entropy: bool, call: AttentionInputs) -> Result:
     """The output and both statistics have gradients. A statistic that nothing differentiates costs no more work."""
     return _run(kernels.usual, entropy, call)
 
 
-def _run(kernel_of: KernelOf, entropy: bool, call: Call) -> Result:
+def _run(kernel_of: KernelOf, entropy: bool, call: AttentionInputs) -> Result:
     def run_part(part: Part) -> Result:
         folding = Folding(call, part)
         out, *statistics = kernel_of(call, part).forward(folding.problem(), entropy)
@@ -48,13 +48,15 @@ def _run(kernel_of: KernelOf, entropy: bool, call: Call) -> Result:
     return merge([run_part(part) for part in call.parts])
 
 
-def _forward(kernels: Kernels, entropy: bool, call: Call) -> tuple[Result, tuple[Call, Result]]:
+def _forward(kernels: Kernels, entropy: bool, call: AttentionInputs) -> tuple[Result, tuple[AttentionInputs, Result]]:
     call = custom_vjp_primal_tree_values(call)
     result = jax.tree.map(lambda x: checkpoint_name(x, SAVED), attend_parts(kernels, entropy, call))
     return result, (call, result)
 
 
-def _backward(kernels: Kernels, entropy: bool, saved: tuple[Call, Result], cotangent: Result) -> tuple[Call]:
+def _backward(
+    kernels: Kernels, entropy: bool, saved: tuple[AttentionInputs, Result], cotangent: Result
+) -> tuple[AttentionInputs]:
     call, result = saved
     d_out, d_lse, d_entropy = (
         None if isinstance(x, SymbolicZero) else x
@@ -69,7 +71,7 @@ def _backward(kernels: Kernels, entropy: bool, saved: tuple[Call, Result], cotan
     return (_gradients(kernel_of, call, upstream),)
 
 
-def _upstream(result: Result, d_out: Array, d_lse: Array | None, d_entropy: Array | None) -> Upstream:
+def _upstream(result: Result, d_out: Array, d_lse: Array | None, d_entropy: Array | None) -> Cotangents:
     """Gathers into `delta` the terms of `softmax.score_gradient` that do not depend on the key.
 
     A kernel recomputes the weights from the rounded log-sum-exp, so they come out 2^remainder times too large. Every
@@ -89,10 +91,10 @@ def _upstream(result: Result, d_out: Array, d_lse: Array | None, d_entropy: Arra
         delta -= d_lse * LOG2_E
     if d_entropy is not None:
         delta += d_entropy * entropy
-    return Upstream(d_out, lse, delta, result.out, d_entropy)
+    return Cotangents(d_out, lse, delta, result.out, d_entropy)
 
 
-def _gradients(kernel_of: KernelOf, call: Call, upstream: Upstream) -> Call:
+def _gradients(kernel_of: KernelOf, call: AttentionInputs, upstream: Cotangents) -> AttentionInputs:
     """A call that holds the gradient of each array in its place, or None for zeros."""
     zero = jax.tree.map(lambda _: None, call)
     dq, dk, dv, d_bias, d_parts = [], [], [], [], []

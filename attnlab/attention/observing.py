@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention.call import Call
 from attnlab.attention.folding import Folding
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Part
 from attnlab.kernels import top_k, xla
-from attnlab.kernels.problem import Lse
+from attnlab.kernels.interface import Lse
 from attnlab.kernels.softmax import in_base_two, log_weights
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling
 
@@ -21,7 +21,7 @@ type Visit = Callable[[Float[Array, "tiles share tile size"], Float[Array, "tile
 
 
 def reduce_weights(
-    call: Call, lse: Lse, visit: Visit, size: int, by_row: bool = False
+    call: AttentionInputs, lse: Lse, visit: Visit, size: int, by_row: bool = False
 ) -> list[Float[Array, "batch heads queries size"]]:
     """For each of the call's parts, a vector for each query, which starts as zeros. Unseen keys may come, at weight 0.
 
@@ -51,7 +51,7 @@ def _at_true_places(part: Part, by_row: bool) -> Part:
 
 
 def _reduce_part(folding: Folding, lse: Lse, visit: Visit, size: int, by_row: bool) -> Array:
-    problem, keep = folding.problem(), folding.call.keep
+    problem, keep = folding.problem(), folding.call.top_k
     selection = None if keep is None else top_k.Selection(problem, keep)
     tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
     zeros = jnp.zeros((tiling.sizes.tiles, tiling.share, tiling.sizes.tile, size))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention.documents import Queries
 from attnlab.attention.parts import Part
-from attnlab.kernels.problem import Result
+from attnlab.kernels.interface import Result
 
 
 @jax.custom_jvp

@@ -6,21 +6,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Viewpoint
-from attnlab.kernels.problem import Result
+from attnlab.kernels.interface import Result
 from attnlab.kernels.scoring import PairBias
-from attnlab.kernels.softmax import FLOOR, HIDDEN, LOG2_E
+from attnlab.kernels.softmax import FLOOR, LOG2_E, MASK_VALUE
 
 
-def attend(call: Call) -> Result:
+def attend(call: AttentionInputs) -> Result:
     p, lse = weights(call)
     out = jnp.einsum("bhqk,bkhd->bqhd", p, _all_keys(call)[1], precision="highest")
     entropy = -(p * jnp.log2(jnp.where(p > 0, p, 1.0))).sum(axis=-1)  # log2(0) would make the gradient NaN
     return call.ignoring_padding_cotangents(Result(out.astype(call.q.dtype), lse * LOG2_E, entropy))
 
 
-def weights(call: Call) -> tuple[Float[Array, "batch heads queries keys"], Float[Array, "batch heads queries"]]:
+def weights(
+    call: AttentionInputs,
+) -> tuple[Float[Array, "batch heads queries keys"], Float[Array, "batch heads queries"]]:
     """The weights and their natural log-sum-exp. The keys of parts that bring their own follow the others."""
     seen = mask(call)[:, None]
     scores = _scores(call, Viewpoint(call.q, call.queries.position), seen)
@@ -29,15 +31,15 @@ def weights(call: Call) -> tuple[Float[Array, "batch heads queries keys"], Float
             in_part = mask(call, only=index)[:, None]
             scores = jnp.where(in_part, _scores(call, part.viewpoint, in_part), scores)
     seen &= ~(scores * LOG2_E < FLOOR)
-    if call.keep is not None:
+    if call.top_k is not None:
         order = jnp.argsort(jnp.where(seen, -scores, jnp.inf), axis=-1, stable=True)
-        seen &= jnp.argsort(order, axis=-1) < call.keep
-    scores = jnp.where(seen, scores, HIDDEN)
+        seen &= jnp.argsort(order, axis=-1) < call.top_k
+    scores = jnp.where(seen, scores, MASK_VALUE)
     return jnp.where(seen, jax.nn.softmax(scores, axis=-1), 0.0), jax.nn.logsumexp(scores, axis=-1)
 
 
 def _scores(
-    call: Call, viewpoint: Viewpoint, seen: Bool[Array, "batch 1 queries keys"]
+    call: AttentionInputs, viewpoint: Viewpoint, seen: Bool[Array, "batch 1 queries keys"]
 ) -> Float[Array, "batch heads queries keys"]:
     scoring, (k, _, key_positions) = call.scoring, _all_keys(call)
     scores = jnp.einsum("bqhd,bkhd->bhqk", viewpoint.q.astype(k.dtype), k, precision="highest") * scoring.scale
@@ -49,7 +51,7 @@ def _scores(
     return dataclasses.replace(scoring, score_mod=None).modify(scores, batch, head, query, key)
 
 
-def mask(call: Call, only: int | None = None) -> Bool[Array, "batch queries keys"]:
+def mask(call: AttentionInputs, only: int | None = None) -> Bool[Array, "batch queries keys"]:
     """The keys that each query sees through any part, or through `only` the part with that index."""
     position = call.queries.position[..., None]
     columns = [jnp.zeros((*position.shape[:2], call.k.shape[1]), bool)]
@@ -64,7 +66,7 @@ def mask(call: Call, only: int | None = None) -> Bool[Array, "batch queries keys
     return jnp.concatenate(columns, axis=-1)
 
 
-def _all_keys(call: Call) -> tuple[Array, Array, Array]:
+def _all_keys(call: AttentionInputs) -> tuple[Array, Array, Array]:
     """Keys and values, in float32 or wider and with one head for each query head, and their positions."""
     own = (call.k, call.v, jnp.broadcast_to(jnp.arange(call.k.shape[1]), call.k.shape[:2]))
     sources = [own, *(part.memory for part in call.parts if part.memory)]

@@ -12,12 +12,12 @@ import jax
 from attnlab.attention import backends
 from attnlab.attention.backends import REFERENCE, XLA, Backend, BackendName
 from attnlab.attention.backends.base import KernelBackend
-from attnlab.attention.call import Call
 from attnlab.attention.devices import HOPPER, Device, device_of
 from attnlab.attention.doctor import examining, verdicts
 from attnlab.attention.doctor.kinds import CallKind
 from attnlab.attention.doctor.ranking import fastest_first
 from attnlab.attention.doctor.verdicts import Check, Verdict
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.errors import InputError, suggest
 from attnlab.sharding import hosts
 from attnlab.threads import in_own_thread
@@ -70,7 +70,7 @@ def policy(**changes: Any) -> Iterator[Policy]:
         _policy = outer
 
 
-def choose(requested: BackendName | Backend, call: Call, exact_entropy: bool = True) -> Backend:
+def choose(requested: BackendName | Backend, call: AttentionInputs, exact_entropy: bool = True) -> Backend:
     """The backend to run. With `exact_entropy`, it must give each query's, and not only each head's mean."""
     if isinstance(requested, Backend):
         return requested
@@ -103,7 +103,7 @@ def for_entropy_gradient(kind: CallKind, device: Device, chosen: KernelBackend) 
     return XLA
 
 
-def needed_checks(requested: BackendName, call: Call) -> tuple[Check, ...]:
+def needed_checks(requested: BackendName, call: AttentionInputs) -> tuple[Check, ...]:
     """All that `choose` could ask for. It raises as `choose` would for a named backend that cannot serve."""
     device, able = _able(requested, call, exact_entropy=False)
     return _checks(able, _fallbacks(able, call, device), call, device) or ()
@@ -141,7 +141,7 @@ def _named(requested: BackendName) -> list[Backend]:
     return [backend for backend in (*backends.BACKENDS, REFERENCE) if backend.name == requested]
 
 
-def _able(requested: BackendName, call: Call, exact_entropy: bool) -> tuple[Device, list[Backend]]:
+def _able(requested: BackendName, call: AttentionInputs, exact_entropy: bool) -> tuple[Device, list[Backend]]:
     """The call's device, and the backends of that name which can serve the call there."""
     device = device_of(call.q)
     is_traced_on_a_cpu = device.platform == "cpu" and isinstance(call.q, jax.core.Tracer)
@@ -160,7 +160,7 @@ def _able(requested: BackendName, call: Call, exact_entropy: bool) -> tuple[Devi
     return device, [backend for backend, why_not in reasons.items() if not why_not]
 
 
-def _fallbacks(able: Sequence[Backend], call: Call, device: Device) -> list[Backend]:
+def _fallbacks(able: Sequence[Backend], call: AttentionInputs, device: Device) -> list[Backend]:
     """Those that could take over what one of `able` leaves undone."""
     if all(backend.exact_entropy for backend in able):
         return []
@@ -169,7 +169,7 @@ def _fallbacks(able: Sequence[Backend], call: Call, device: Device) -> list[Back
 
 
 def _checks(
-    able: Sequence[Backend], fallbacks: Sequence[Backend], call: Call, device: Device
+    able: Sequence[Backend], fallbacks: Sequence[Backend], call: AttentionInputs, device: Device
 ) -> tuple[Check, ...] | None:
     """None where there is no kernel to distrust, or no device to try it on."""
     if device.ordinal is None or set(able) <= {XLA, REFERENCE}:

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array
 
 from attnlab.attention import selection
-from attnlab.attention.attend import evaluate
+from attnlab.attention.attend import run_attention
 from attnlab.attention.backends import Backend, BackendName
 from attnlab.attention.doctor.trial import Attend, Inputs, Trial
 from attnlab.bench.workloads import Workload
@@ -23,7 +23,7 @@ def backend_of(workload: Workload, requested: BackendName = "auto", per_query: b
 
 def ours(workload: Workload, backend: Backend, entropy: bool = True) -> Attend:
     def attend(inputs: Inputs) -> tuple[Array, Array | None]:
-        out, stats = evaluate(workload.call(inputs), backend, entropy)
+        out, stats = run_attention(workload.call(inputs), backend, entropy)
         return out, stats.entropy if entropy else None
 
     return attend

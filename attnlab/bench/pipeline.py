@@ -25,8 +25,8 @@ from attnlab.testing import check_matches_reference
 from attnlab.timing import median_seconds
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
+from attnlab.training.metrics_writer import MetricsWriter, read_metrics
 from attnlab.training.plan import Plan
-from attnlab.training.records import Records, read_metrics
 from attnlab.training.trainer import Trainer
 
 _LINES, _NEVER = 4, 2**30
@@ -59,7 +59,7 @@ class TrainingTrial:
         steps = self.plan.experiment.training.log_every * _LINES
         with tempfile.TemporaryDirectory() as folder, jax.set_mesh(self.mesh), Display(0, steps) as display:
             run = Run(Path(folder))
-            with Saver(run.checkpoints, 1) as saver, Records(run, 0, None) as records:
+            with Saver(run.checkpoints, 1) as saver, MetricsWriter(run, 0, None) as records:
                 self.trainer.run(records, saver, display, [], until=steps)
             lines = read_metrics(run)[1:]  # the first holds the warm-up
         names: list[str] = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
@@ -74,7 +74,7 @@ def _time_evaluation(plan: Plan) -> dict[str, Any]:
     training, model = plan.experiment.training, build_model(plan.experiment.model)
     scorer = Scorer(nnx.graphdef(model), make_mesh(training.mesh, plan.experiment.work), plan.tokenizer.byte_lengths)
     weights, rows = weights_of(model), min(8 * training.batch_size, len(plan.training_rows))
-    seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.pass_size, rows), _on_host)
+    seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.microbatch_size, rows), _on_host)
     return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}
 
 

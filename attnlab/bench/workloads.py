@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention.call import Call, prepare
 from attnlab.attention.doctor.trial import Inputs
+from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.patterns import Causal, Dilated, Pattern, Prefix, Strided, TopK, Window
 from attnlab.models.config import Model
 from attnlab.models.context import Context
@@ -65,7 +65,7 @@ class Workload:
         )
         return Inputs(q, k, v, jax.device_put(self.segment_ids())), d_out
 
-    def call(self, inputs: Inputs) -> Call:
+    def call(self, inputs: Inputs) -> AttentionInputs:
         """What `attend` first makes of its arguments: the spans, and for Linformer the summaries too."""
         q, k, v, segment_ids = inputs
         if not isinstance(self.variant, Linformer):

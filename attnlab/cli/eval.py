@@ -23,7 +23,7 @@ from attnlab.evaluation.reach import profile_divergence
 from attnlab.evaluation.rope_scaling import require_scalable
 from attnlab.evaluation.translation import bleu, translate
 from attnlab.models.config import Model
-from attnlab.pictures import to_png
+from attnlab.plots import to_png
 from attnlab.reports import evaluation as report
 from attnlab.reports.output import replace_output
 from attnlab.reports.tables import to_json

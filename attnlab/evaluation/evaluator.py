@@ -26,7 +26,7 @@ from attnlab.models.config import Model
 from attnlab.models.context import Probe
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import weights_of
-from attnlab.sharding.mesh import BATCH, DATA, Sizes, Work, make_mesh
+from attnlab.sharding.mesh import BATCH, DATA, MeshConstraints, Sizes, make_mesh
 from attnlab.sharding.placement import place_weights, ways
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -58,7 +58,7 @@ class Evaluator:
         self.trained_length = record["trained_length"] if record else objective.seq_len
         if not mesh and batch_size and jax.process_count() == 1:
             mesh = {DATA: math.gcd(batch_size, jax.device_count())}
-        self.mesh = make_mesh(mesh or {}, Work(batch_size or 0, objective.seq_len, self.config.key_heads))
+        self.mesh = make_mesh(mesh or {}, MeshConstraints(batch_size or 0, objective.seq_len, self.config.key_heads))
         self.weights = place_weights(self.mesh, weights_of(model))
         self._scorer = functools.cache(self._make_scorer)
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import reduce_weights
 from attnlab.evaluation.maps import key_groups, select_queries
 from attnlab.kernels.tiling import Indices
@@ -23,13 +23,13 @@ class Links(NamedTuple):
 
 
 @jax.jit(static_argnames=("count", "kept"))
-def strongest(call: Call, stats: Stats, first: int, count: int, kept: int) -> Links:
+def strongest(call: AttentionInputs, stats: Stats, first: int, count: int, kept: int) -> Links:
     """Up to `kept` keys for each of `count` queries of the batch's first row."""
     call = select_queries(call, first, count)
     lse = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, count, axis=2), stats.exact_lse)
     groups = key_groups(call)
     lengths = [call.keys_and_values(parts[0])[0].shape[1] for parts in groups]
-    kept = min(kept, call.keep or kept, sum(lengths))
+    kept = min(kept, call.top_k or kept, sum(lengths))
 
     def add_block(best: Array, weights: Array, where: Indices) -> Array:
         """`best` holds the weights, then their keys: float32 is exact up to 2**24."""

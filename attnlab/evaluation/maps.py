@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import IdentityTransform
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import histogram, reduce_weights
 from attnlab.attention.parts import Part
 from attnlab.data.batches import Batch
@@ -27,7 +27,7 @@ from attnlab.kernels.scoring import static
 from attnlab.kernels.tiling import Indices
 from attnlab.models.config import Model
 from attnlab.models.variants import Perceiver
-from attnlab.pictures import to_pixels
+from attnlab.plots import to_pixels
 from attnlab.sharding.placement import replicated
 
 FAINTEST = 1e-4  # the weight at which the colour scale begins
@@ -59,13 +59,13 @@ class Map:
     keys: tuple[Axis, ...] = static()
 
 
-def key_groups(call: Call) -> list[tuple[Part, ...]]:
+def key_groups(call: AttentionInputs) -> list[tuple[Part, ...]]:
     """The parts that share an axis of keys: those that read the call's own, then each that brings its own."""
     own = tuple(part for part in call.parts if part.memory is None)
     return ([own] if own else []) + [(part,) for part in call.parts if part.memory is not None]
 
 
-def select_queries(call: Call, first: Int[Array, ""] | int, count: int) -> Call:
+def select_queries(call: AttentionInputs, first: Int[Array, ""] | int, count: int) -> AttentionInputs:
     if count == call.q.shape[1]:
         return call
 
@@ -81,7 +81,7 @@ def select_queries(call: Call, first: Int[Array, ""] | int, count: int) -> Call:
 
 
 @jax.jit(static_argnames="size")
-def pool(call: Call, stats: Stats, size: int) -> Map:
+def pool(call: AttentionInputs, stats: Stats, size: int) -> Map:
     """A probe for the batch's first row. Axes get at most `size` cells, and summaries half as many."""
     queries, panels, keys = Axis.pooled("tokens", call.q.shape[1], size), [], []
     counted = stats.visible[0] > 0
@@ -150,13 +150,13 @@ class MapDrawer:
         return to_pixels(figure)
 
 
-def _sum_cells(call: Call, stats: Stats, queries: Axis, keys: Axis) -> Float[Array, "heads rows columns"]:
+def _sum_cells(call: AttentionInputs, stats: Stats, queries: Axis, keys: Axis) -> Float[Array, "heads rows columns"]:
     """Of a call with one part."""
     count = min(_QUERIES_AT_ONCE, queries.length)
 
     def add_block(sums: Array, weights: Array, where: Indices) -> Array:
         bins = where.key // keys.cell
-        if call.keep is not None or call.parts[0].step > 1:
+        if call.top_k is not None or call.parts[0].step > 1:
             return sums + histogram(weights, bins, keys.cells)
         # Consecutive keys fall in a few columns, so the others need no work.
         reached = min(weights.shape[-1] // keys.cell + 2, keys.cells)

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import histogram, reduce_weights
 from attnlab.errors import InputError
 from attnlab.kernels.tiling import Indices
@@ -18,7 +18,7 @@ BY_DISTANCE = ("mean_distance", "distance_profile")
 _SMOOTHING = 1e-6  # a window has no mass far away, which would make a divergence infinite
 
 
-def measure_reach(call: Call, stats: Stats) -> dict[str, Float[Array, "batch heads queries *bins"]]:
+def measure_reach(call: AttentionInputs, stats: Stats) -> dict[str, Float[Array, "batch heads queries *bins"]]:
     """A probe. The profile's bins hold the distances 0, 1, 2-3, 4-7, and so on."""
     bins, offset = (call.k.shape[1] - 1).bit_length() + 1, call.queries.position[0, 0]
 

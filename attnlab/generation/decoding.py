@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.cache.layers import CacheKind, Room
+from attnlab.attention.cache.layers import CacheKind, CacheSpec
 from attnlab.checking import conform
 from attnlab.data.tokenizers import Ids
 from attnlab.errors import InputError
@@ -100,7 +100,7 @@ def _prefill(
     source: Padded | None,
     progress: Progress,
 ) -> tuple[Cache | None, Progress]:
-    room = Room(prompts.padding, layout.capacity, decoding.cache)
+    room = CacheSpec(prompts.padding, layout.capacity, decoding.cache)
     cache, logits = cached.prefill(nnx.merge(structure, weights), prompts, room, layout.chunks, source)
     return cache, _choose(decoding, logits, progress)
 

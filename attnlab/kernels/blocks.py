@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 _FAR = 2**30
 
 
-class Visits(NamedTuple):
+class BlockRanges(NamedTuple):
     """Per tile: it visits blocks [first, last), and those in [whole_first, whole_last) need no mask."""
 
     first: Int[Array, "*groups tiles"]
@@ -20,18 +20,18 @@ class Visits(NamedTuple):
 
 def key_blocks(
     start: Int[Array, "*groups queries"], end: Int[Array, "*groups queries"], tile: int, block: int
-) -> Visits:
+) -> BlockRanges:
     """The key blocks of each tile of queries. A tile that sees nothing has first == last == 0."""
     start, end = (x.reshape(*x.shape[:-1], -1, tile) for x in (start, end))
     live = end > start
     last = -(-jnp.where(live, end, 0).max(-1) // block)
     first = jnp.minimum(jnp.where(live, start, _FAR).min(-1) // block, last)
-    return Visits(first, last, -(-start.max(-1) // block), end.min(-1) // block)
+    return BlockRanges(first, last, -(-start.max(-1) // block), end.min(-1) // block)
 
 
 def query_blocks(
     start: Int[Array, "*groups queries"], end: Int[Array, "*groups queries"], keys: int, tile: int, block: int
-) -> Visits:
+) -> BlockRanges:
     """The query blocks of each tile of keys.
 
     Exact for spans that only move forwards. For any others it errs on the safe side: more visits, more masks.
@@ -46,7 +46,7 @@ def query_blocks(
     # maximum of the reversed negatives, so one launch serves all four. The count that follows ignores their order.
     running = lax.cummax(jnp.stack([*from_the_left, *(-x[..., ::-1] for x in from_the_right)]), axis=seen.first.ndim)
     first, whole_last, last, whole_first = _count_up_to(jnp.abs(running), keys // tile)
-    return Visits(jnp.minimum(first, last), last, whole_first, whole_last)
+    return BlockRanges(jnp.minimum(first, last), last, whole_first, whole_last)
 
 
 def _count_up_to(values: Int[Array, "*groups values"], size: int) -> Int[Array, "*groups size"]:

@@ -14,7 +14,7 @@ from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.kernels.problem import Gradients, Kernel, Problem, Result, Upstream
+from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInputs, Result
 from attnlab.kernels.softmax import FLOOR, LOG2_E
 
 SAMPLED_QUERIES = 128  # of each row, on which the estimate of entropy is held against the exact value
@@ -27,7 +27,7 @@ type PerQuery = Float[Array, "batch heads queries"]
 class Segments:
     """Each row cut into its documents and its runs of padding. Together they cover it, so cuDNN writes every token."""
 
-    def __init__(self, problem: Problem, max_segments: int) -> None:
+    def __init__(self, problem: KernelInputs, max_segments: int) -> None:
         self.max_segments = max_segments  # that cuDNN's packed layout has room for, in each row
         start, end = problem.start[:, 0], problem.end[:, 0]
         self.real: Bool[Array, "batch queries"] = end > start
@@ -63,25 +63,25 @@ class CuDnn:
     max_segments: int | None  # in a row. None: the call has no segment ids
     fallback: Kernel
 
-    def forward(self, problem: Problem, entropy: bool) -> Result:
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
         out, lse = self._attend(problem)
         return Result(out, lse, self._entropy(problem, lse) if entropy else jnp.full_like(lse, jnp.nan))
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         return self._switch(
             problem,
             functools.partial(self._backward, problem, upstream),
             functools.partial(self.fallback.backward, problem, upstream),
         )
 
-    def _attend(self, problem: Problem) -> tuple[Float[Array, "batch queries heads dim"], PerQuery]:
+    def _attend(self, problem: KernelInputs) -> tuple[Float[Array, "batch queries heads dim"], PerQuery]:
         return self._switch(
             problem,
             functools.partial(self._forward, problem),
             lambda: self.fallback.forward(problem, False)[:2],
         )
 
-    def _entropy(self, problem: Problem, lse: PerQuery) -> PerQuery:
+    def _entropy(self, problem: KernelInputs, lse: PerQuery) -> PerQuery:
         """H = lse - scale * q . attention(q, k, v=k). XLA drops this second call wherever nothing reads the entropy.
 
         The output is rounded to 16 bits. Those errors cancel in a head's mean, unless its keys share a large offset.
@@ -104,7 +104,9 @@ class CuDnn:
         is_close = (jnp.abs(head_errors) < TOLERATED_BITS).all()
         return lax.cond(is_close, lambda: estimate, lambda: self.fallback.forward(problem, True).entropy)
 
-    def _switch[T](self, problem: Problem, on_cudnn: Callable[[Segments | None], T], on_fallback: Callable[[], T]) -> T:
+    def _switch[T](
+        self, problem: KernelInputs, on_cudnn: Callable[[Segments | None], T], on_fallback: Callable[[], T]
+    ) -> T:
         if self.max_segments is None:
             return on_cudnn(None)
         segments = Segments(problem, self.max_segments)
@@ -114,7 +116,7 @@ class CuDnn:
         way = jnp.where(is_plain, 0, jnp.where(segments.counts.max() <= self.max_segments, 1, 2))
         return lax.switch(way, [lambda: on_cudnn(None), lambda: on_cudnn(segments), on_fallback])
 
-    def _forward(self, problem: Problem, segments: Segments | None) -> tuple[Array, PerQuery]:
+    def _forward(self, problem: KernelInputs, segments: Segments | None) -> tuple[Array, PerQuery]:
         operands, options = self._arguments(problem, segments)
         options["is_training"] = True  # which makes it return the log-sum-exp
         out, lse = fused._dot_product_attention_fwd_impl(*operands, **options)
@@ -124,7 +126,7 @@ class CuDnn:
         lse = jnp.where(segments.real[:, None], lse[segment, :, place].mT * LOG2_E, FLOOR)
         return jnp.where(segments.real[..., None, None], out, 0), lse
 
-    def _backward(self, problem: Problem, upstream: Upstream, segments: Segments | None) -> Gradients:
+    def _backward(self, problem: KernelInputs, upstream: Cotangents, segments: Segments | None) -> Gradients:
         operands, options = self._arguments(problem, segments)
         lse = upstream.lse / LOG2_E
         if segments is not None:
@@ -135,7 +137,7 @@ class CuDnn:
         operands += (lse, upstream.out, upstream.d_out)
         return Gradients(*fused._dot_product_attention_bwd_impl(*operands, **options))
 
-    def _arguments(self, problem: Problem, segments: Segments | None) -> tuple[Any, dict[str, Any]]:
+    def _arguments(self, problem: KernelInputs, segments: Segments | None) -> tuple[Any, dict[str, Any]]:
         """What both passes take. For the bias and the page tables, JAX expects an empty array."""
         unused = jnp.zeros(0, problem.q.dtype)
         if segments is None:

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Result
+from attnlab.kernels.interface import Result
 from attnlab.kernels.scoring import Scoring
-from attnlab.kernels.softmax import HIDDEN
+from attnlab.kernels.softmax import MASK_VALUE
 from attnlab.kernels.tiling import product
 from attnlab.kernels.top_k import best
 
@@ -31,11 +31,11 @@ def attend(
         key_positions[:, None],
     )
     scores = jnp.where(
-        seen[:, None], scoring.modify(jnp.where(seen[:, None], scores, 0.0) * scoring.scale, *where), HIDDEN
+        seen[:, None], scoring.modify(jnp.where(seen[:, None], scores, 0.0) * scoring.scale, *where), MASK_VALUE
     )
     if keep is not None and keep < keys:
         top, index = best(scores, keep)
-        scores = jnp.put_along_axis(jnp.full_like(scores, HIDDEN), index, top, axis=-1, inplace=False)
+        scores = jnp.put_along_axis(jnp.full_like(scores, MASK_VALUE), index, top, axis=-1, inplace=False)
     p, sums = softmax.only_step(softmax.in_base_two(scores))
     out = product("bgsk,bgkd->bgsd", p.astype(v.dtype).reshape(batch, kv_heads, -1, keys), v)
     out, lse, bits = softmax.finish(sums, out.reshape(batch, heads, dim), split=not scoring.is_plain)

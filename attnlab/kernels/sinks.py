@@ -10,7 +10,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
-from attnlab.kernels.problem import Gradients, Kernel, Problem, Result, Upstream, pad_to_multiples
+from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInputs, Result, pad_to_multiples
 
 CHUNK = 1024  # queries
 
@@ -22,10 +22,10 @@ class SpreadSinks:
     kernel: Kernel
     run: int  # the spans of this many consecutive queries are empty or start at the same key. It divides CHUNK
 
-    def forward(self, problem: Problem, entropy: bool) -> Result:
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
         return self.kernel.forward(problem, entropy)
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         assert problem.reach is not None
         batch, queries = problem.q.shape[:2]
         start, end = (_in_chunks(x.mT).reshape(batch, -1, self.run) for x in (problem.start, problem.end))

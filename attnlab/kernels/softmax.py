@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from attnlab.kernels.problem import Lse, Result, SplitLse
+from attnlab.kernels.interface import Lse, Result, SplitLse
 
 LOG2_E = math.log2(math.e)
 # Both are finite, so that 0 * score is never NaN. A hidden score lies so far under the floor that it weighs 0.
-HIDDEN, FLOOR = -1e30, -1e20
+MASK_VALUE, FLOOR = -1e30, -1e20
 _UNDERFLOW = -1e3  # the logarithm of a weight of 0, but small enough to multiply by any cotangent
 
 
-class Sums(NamedTuple):
+class SoftmaxState(NamedTuple):
     """Per query, over the keys so far, with x = score - peak and p = 2^x."""
 
     peak: Float[Array, "*queries"]
@@ -25,7 +25,7 @@ class Sums(NamedTuple):
     moment: Float[Array, "*queries"]  # sum of p * x
 
     @classmethod
-    def empty(cls, zeros: Float[Array, "*queries"]) -> "Sums":
+    def empty(cls, zeros: Float[Array, "*queries"]) -> "SoftmaxState":
         return cls(zeros + FLOOR, zeros, zeros)
 
 
@@ -40,12 +40,12 @@ def in_base_two(scores: Float[Array, "*queries keys"]) -> Float[Array, "*queries
     The maximum also keeps a compiler from fusing this product with the subtraction of the peak. Near -1e9, the fused
     and the rounded product differ by up to 64, so that the highest score would no longer equal the peak.
     """
-    return jnp.maximum(scores * LOG2_E, HIDDEN)
+    return jnp.maximum(scores * LOG2_E, MASK_VALUE)
 
 
 def step(
-    sums: Sums, scores: Float[Array, "*queries keys"], gain: float, entropy: bool
-) -> tuple[Float[Array, "*queries keys"], Float[Array, "*queries"], Sums]:
+    sums: SoftmaxState, scores: Float[Array, "*queries keys"], gain: float, entropy: bool
+) -> tuple[Float[Array, "*queries keys"], Float[Array, "*queries"], SoftmaxState]:
     """Takes in a block whose base-2 scores are `gain * scores`, with `gain` positive.
 
     Returns the block's unnormalised weights, the factor by which earlier output fades, and the new sums.
@@ -57,19 +57,19 @@ def step(
     moment = sums.moment
     if entropy:
         moment = fade * (moment + (sums.peak - peak) * sums.total) + (p * x).sum(axis=-1)
-    return p, fade, Sums(peak, fade * sums.total + p.sum(axis=-1), moment)
+    return p, fade, SoftmaxState(peak, fade * sums.total + p.sum(axis=-1), moment)
 
 
-def only_step(scores: Float[Array, "*queries keys"]) -> tuple[Float[Array, "*queries keys"], Sums]:
+def only_step(scores: Float[Array, "*queries keys"]) -> tuple[Float[Array, "*queries keys"], SoftmaxState]:
     """The unnormalised weights and the sums, from all of each query's base-2 scores. Autodiff applies to it."""
     peak = lax.stop_gradient(jnp.maximum(scores.max(axis=-1), FLOOR))  # nothing that `finish` gives depends on it
     x = jnp.maximum(scores - per_row(peak, scores), _UNDERFLOW)
     p = jnp.exp2(x)
-    return p, Sums(peak, p.sum(axis=-1), (p * x).sum(axis=-1))
+    return p, SoftmaxState(peak, p.sum(axis=-1), (p * x).sum(axis=-1))
 
 
 def finish(
-    sums: Sums, out: Float[Array, "*queries dim"], split: bool = False
+    sums: SoftmaxState, out: Float[Array, "*queries dim"], split: bool = False
 ) -> tuple[Float[Array, "*queries dim"], Lse, Float[Array, "*queries"]]:
     """The normalised output, the log-sum-exp, which may be `split`, and the entropy. No keys give zeros."""
     total = jnp.where(sums.total > 0, sums.total, 1.0)
@@ -80,7 +80,9 @@ def finish(
 def _lse(peak: Float[Array, "*queries"], log_total: Float[Array, "*queries"], split: bool) -> Lse:
     if not split:
         return peak + log_total
-    log_total = jnp.maximum(log_total, HIDDEN)  # as in `in_base_two`, so that both lines below read one rounded value
+    log_total = jnp.maximum(
+        log_total, MASK_VALUE
+    )  # as in `in_base_two`, so that both lines below read one rounded value
     rounded = peak + log_total
     return SplitLse(rounded, log_total - (rounded - peak))
 

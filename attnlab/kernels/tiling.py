@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.kernels.blocks import key_blocks
-from attnlab.kernels.problem import Lse, Problem, Result, pad_to_multiples
-from attnlab.kernels.softmax import HIDDEN, LOG2_E, in_base_two
+from attnlab.kernels.interface import KernelInputs, Lse, Result, pad_to_multiples
+from attnlab.kernels.softmax import LOG2_E, MASK_VALUE, in_base_two
 
 
 class Sizes(NamedTuple):
@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
     block: int  # keys
 
     @classmethod
-    def choose(cls, problem: Problem, block: int | None = None) -> "Sizes":
+    def choose(cls, problem: KernelInputs, block: int | None = None) -> "Sizes":
         (batch, queries, heads, _), (_, keys, kv_heads, _) = problem.q.shape, problem.k.shape
         # A larger block multiplies faster, but more of it is masked at the ends of a span.
         span = min(problem.reach or keys, keys)
@@ -57,7 +57,7 @@ class Indices(NamedTuple):
 
 @dataclasses.dataclass
 class Tiling:
-    problem: Problem
+    problem: KernelInputs
     sizes: Sizes
 
     def __post_init__(self) -> None:
@@ -129,7 +129,7 @@ class Tiling:
 
     def scores(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
         """A step's masked scores, for ranking. Plain ones are not yet scaled."""
-        return jnp.where(self.mask(bundle, step), self._unmasked_scores(bundle, step), HIDDEN)
+        return jnp.where(self.mask(bundle, step), self._unmasked_scores(bundle, step), MASK_VALUE)
 
     def scores_and_gain(self, bundle: Bundle, step: Array) -> tuple[Float[Array, "tiles share*tile block"], float]:
         """As `softmax.step` takes them: their product is in base 2."""
@@ -137,7 +137,7 @@ class Tiling:
         if scoring.is_plain:
             return self.scores(bundle, step), scoring.scale * LOG2_E
         # With the mask anywhere but last, XLA works out the scores again for each of their uses.
-        return jnp.where(self.mask(bundle, step), in_base_two(self._unmasked_scores(bundle, step)), HIDDEN), 1.0
+        return jnp.where(self.mask(bundle, step), in_base_two(self._unmasked_scores(bundle, step)), MASK_VALUE), 1.0
 
     def _unmasked_scores(self, bundle: Bundle, step: Array) -> Float[Array, "tiles share*tile block"]:
         scoring, scores = self.problem.scoring, self.dot_products(bundle, step)

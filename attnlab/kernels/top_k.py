@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Lse, Problem, Result
-from attnlab.kernels.softmax import HIDDEN
+from attnlab.kernels.interface import KernelInputs, Lse, Result
+from attnlab.kernels.softmax import MASK_VALUE
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling, product
 
 _BLOCK = 2048  # selecting costs least per key when a block is much longer than k
@@ -20,7 +20,7 @@ type Chosen = Int[Array, "tiles share*tile keep"]  # best first; -1 where a quer
 class Selection:
     """Each query's best keys. Ties go to the lowest index."""
 
-    def __init__(self, problem: Problem, keep: int) -> None:
+    def __init__(self, problem: KernelInputs, keep: int) -> None:
         keys = problem.k.shape[1]
         self.tiling = Tiling(problem, Sizes.choose(problem, _BLOCK))
         frozen = Tiling(lax.stop_gradient(problem), self.tiling.sizes)
@@ -36,10 +36,10 @@ class Selection:
         scores = product("tqd,tqkd->tqk", bundle.q, self.gather(self.k, bundle, chosen)) * scoring.scale
         where = tiling.indices(bundle, 0)._replace(key=tiling.split_heads(jnp.maximum(chosen, 0)))
         scores = scoring.modify(tiling.split_heads(jnp.where(found, scores, 0.0)), *where)
-        return jnp.where(found, scores.reshape(chosen.shape), HIDDEN), where
+        return jnp.where(found, scores.reshape(chosen.shape), MASK_VALUE), where
 
 
-def attend(problem: Problem, keep: int) -> Result:
+def attend(problem: KernelInputs, keep: int) -> Result:
     """Ordinary autodiff applies to the output and the statistics. The selected indices get no gradient."""
     selection, dtype = Selection(problem, keep), problem.v.dtype
 
@@ -64,7 +64,7 @@ def _select(tiling: Tiling, bundle: Bundle, keep: int) -> Chosen:
         return top, jnp.take_along_axis(keys, place, axis=-1, mode="promise_in_bounds")
 
     shape = (*bundle.q.shape[:2], keep)
-    return lax.fori_loop(0, bundle.steps, visit, (jnp.full(shape, HIDDEN, jnp.float32), jnp.full(shape, -1)))[1]
+    return lax.fori_loop(0, bundle.steps, visit, (jnp.full(shape, MASK_VALUE, jnp.float32), jnp.full(shape, -1)))[1]
 
 
 def _shortlist(scores: Float[Array, "*queries keys"], keep: int) -> tuple[Array, Array]:

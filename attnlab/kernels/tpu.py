@@ -17,9 +17,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from attnlab.kernels import softmax
-from attnlab.kernels.blocks import Visits, key_blocks, query_blocks
-from attnlab.kernels.problem import Gradients, Problem, Result, Upstream, crop_like
-from attnlab.kernels.softmax import HIDDEN, Sums, per_row
+from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop_like
+from attnlab.kernels.softmax import MASK_VALUE, SoftmaxState, per_row
 
 type Ref = Any
 
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
 
 
 class Step(NamedTuple):
-    problem: Problem
+    problem: KernelInputs
     blocks: Blocks
     head: Array  # as score_mod counts
     first_key: Array
@@ -53,7 +53,7 @@ class Step(NamedTuple):
             s, slope = jax.jvp(lambda s: score_mod.on_tile(s, *where), (s,), (jnp.ones_like(s),))
         key = self.first_key + lax.broadcasted_iota(jnp.int32, s.shape, 1)
         seen: Bool[Array, "queries keys"] = (key >= start[...]) & (key < end[...])
-        return jnp.where(seen, softmax.in_base_two(s), HIDDEN), slope
+        return jnp.where(seen, softmax.in_base_two(s), MASK_VALUE), slope
 
     def gradients(self, d_out: Ref, lse: Ref, *terms: Ref) -> tuple[Array, Array]:
         """The weights, and the gradient of the dot products. After `d_out` comes `Upstream.per_query`."""
@@ -66,7 +66,7 @@ class Step(NamedTuple):
         return p.astype(d_out.dtype), ds.astype(d_out.dtype)
 
 
-def forward(problem: Problem, entropy: bool) -> Result:
+def forward(problem: KernelInputs, entropy: bool) -> Result:
     walk = Walk(problem, by_query=True)
     split = not problem.scoring.is_plain
 
@@ -76,13 +76,13 @@ def forward(problem: Problem, entropy: bool) -> Result:
             ref[...] = jnp.full_like(ref, value)
 
     def visit(step: Step, _: Sequence[Ref], out: Ref, *refs: Ref) -> None:
-        p, fade, sums = softmax.step(Sums(*(ref[...][:, 0] for ref in refs)), step.scores()[0], 1.0, entropy)
+        p, fade, sums = softmax.step(SoftmaxState(*(ref[...][:, 0] for ref in refs)), step.scores()[0], 1.0, entropy)
         out[...] = out[...] * per_row(fade, out) + _product(p.astype(problem.v.dtype), step.blocks.v[...], 1, 0)
         for ref, value in zip(refs, sums, strict=True):
             ref[...] = value[:, None]
 
     def finish(out: Ref, *sums: Ref) -> Sequence[Array]:
-        normalised, *statistics = softmax.finish(Sums(*(ref[...][:, 0] for ref in sums)), out[...], split)
+        normalised, *statistics = softmax.finish(SoftmaxState(*(ref[...][:, 0] for ref in sums)), out[...], split)
         return normalised, *(x[:, None] for x in jax.tree.leaves(statistics))
 
     wide, column = (walk.dim, problem.q.dtype), (1, jnp.float32)
@@ -92,7 +92,7 @@ def forward(problem: Problem, entropy: bool) -> Result:
     )
 
 
-def backward(problem: Problem, upstream: Upstream) -> Gradients:
+def backward(problem: KernelInputs, upstream: Cotangents) -> Gradients:
     def add_dq(step: Step, per_query: Sequence[Ref], dq: Ref) -> None:
         dq[...] += _product(step.gradients(*per_query)[1], step.blocks.k[...], 1, 0)
 
@@ -121,14 +121,14 @@ def _zero(*sums: Ref) -> None:
 class Walk:
     """A grid in which each tile of queries visits its key blocks, or each tile of keys its query blocks."""
 
-    def __init__(self, problem: Problem, by_query: bool) -> None:
+    def __init__(self, problem: KernelInputs, by_query: bool) -> None:
         self.queries, self.keys = (
             min(BLOCK, math.ceil(n / LANES) * LANES) for n in (problem.q.shape[1], problem.k.shape[1])
         )
         self.problem = problem = problem.padded(self.queries, self.keys, LANES)
         self.by_query, self.dim, self.share = by_query, problem.q.shape[3], problem.q.shape[2] // problem.k.shape[2]
         spans = problem.start, problem.end
-        self.visits: Visits = (
+        self.visits: BlockRanges = (
             key_blocks(*spans, self.queries, self.keys)
             if by_query
             else query_blocks(*spans, problem.k.shape[1], self.keys, self.queries)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from attnlab.kernels.problem import Gradients, Kernel, Problem, Result, Upstream
+from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInputs, Result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,10 +17,10 @@ class Vmappable:
 
     kernel: Kernel
 
-    def forward(self, problem: Problem, entropy: bool) -> Result:
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
         return _folding_into_batch(lambda problem: self.kernel.forward(problem, entropy))(problem)
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         return _folding_into_batch(self.kernel.backward)(problem, upstream)
 
 

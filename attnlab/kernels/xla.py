@@ -6,25 +6,25 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Gradients, Lse, Problem, Result, Upstream
-from attnlab.kernels.softmax import Sums, per_row
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Lse, Result
+from attnlab.kernels.softmax import SoftmaxState, per_row
 from attnlab.kernels.tiling import Bundle, Sizes, Tiling, product
 
 type Totals = tuple[Array, Array, Array | None]  # the gradients of k, v and the bias
 
 
-def forward(problem: Problem, entropy: bool) -> Result:
+def forward(problem: KernelInputs, entropy: bool) -> Result:
     tiling, dtype = Tiling(problem, Sizes.choose(problem)), problem.q.dtype
 
     def attend_bundle(bundle: Bundle) -> tuple[Array, Lse, Array]:
-        def visit(step: Array, carry: tuple[Array, Sums]) -> tuple[Array, Sums]:
+        def visit(step: Array, carry: tuple[Array, SoftmaxState]) -> tuple[Array, SoftmaxState]:
             out, sums = carry
             p, fade, sums = softmax.step(sums, *tiling.scores_and_gain(bundle, step), entropy)
             v = tiling.v[tiling.blocks(bundle, step)]
             return out * per_row(fade, out) + product("tqk,tkd->tqd", p.astype(dtype), v), sums
 
         zeros = jnp.zeros(bundle.q.shape, jnp.float32)
-        out, sums = lax.fori_loop(0, bundle.steps, visit, (zeros, Sums.empty(zeros[..., 0])))
+        out, sums = lax.fori_loop(0, bundle.steps, visit, (zeros, SoftmaxState.empty(zeros[..., 0])))
         out, lse, bits = softmax.finish(sums, out, split=not problem.scoring.is_plain)
         return out.astype(dtype), lse, bits
 
@@ -41,7 +41,7 @@ def _log_weights(tiling: Tiling, bundle: Bundle, step: Array, lse: Lse) -> Float
     return softmax.log_weights(scores * gain, lse)
 
 
-def backward(problem: Problem, upstream: Upstream) -> Gradients:
+def backward(problem: KernelInputs, upstream: Cotangents) -> Gradients:
     tiling, scoring, dtype = Tiling(problem, Sizes.choose(problem)), problem.scoring, problem.q.dtype
 
     def through_scoring(ds: Array, d_bias: Array | None, bundle: Bundle, step: Array) -> tuple[Array, Array | None]:

@@ -7,9 +7,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention import selection
-from attnlab.attention.attend import Stats, evaluate
-from attnlab.attention.cache.layers import LayerCache, Room, new_cache
-from attnlab.attention.call import check_pattern_while_tracing, prepare
+from attnlab.attention.attend import Stats, run_attention
+from attnlab.attention.cache.layers import CacheSpec, LayerCache, new_cache
+from attnlab.attention.inputs import check_pattern_while_tracing, prepare
 from attnlab.attention.patterns import Causal, Full, Pattern
 from attnlab.errors import InputError
 from attnlab.models.config import Model
@@ -78,20 +78,20 @@ class Attention(nnx.Module):
         # A subclass may compute with its statistics, so it gets cuDNN's estimate only if cuDNN is asked for by name.
         means_suffice = requested == "cudnn" or (not context.per_query_entropy and type(self) is Attention)
         backend = selection.choose(requested, call, exact_entropy=not means_suffice)
-        out, stats = evaluate(call, backend, True)
+        out, stats = run_attention(call, backend, True)
         return out, stats._replace(observed=context.probe and context.probe(call, stats), backend=backend)
 
-    def new_cache(self, room: Room) -> LayerCache:
+    def new_cache(self, room: CacheSpec) -> LayerCache:
         """A subclass may attend with another pattern than its own, so it keeps every token."""
         return new_cache(room, self.blank_keys(room, 1), self.pattern if type(self) is Attention else None)
 
-    def cache_of(self, source: Float[Array, "batch keys width"], room: Room) -> LayerCache:
+    def cache_of(self, source: Float[Array, "batch keys width"], room: CacheSpec) -> LayerCache:
         """For cross-attention, which projects its source once."""
         cache = self.new_cache(room)
         cache.append(*self._keys_and_values(source))
         return cache
 
-    def blank_keys(self, room: Room, count: int) -> Float[Array, "batch count kv_heads dim"]:
+    def blank_keys(self, room: CacheSpec, count: int) -> Float[Array, "batch count kv_heads dim"]:
         return jnp.zeros((len(room.padding), count, self.config.key_heads, self.config.head_width), self.config.dtype)
 
     def _keys_and_values(self, source: Float[Array, "batch keys width"]) -> tuple[Array, Array]:

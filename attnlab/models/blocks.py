@@ -18,7 +18,7 @@ from attnlab.models.layers import Mlp, dropout, norm, subkey
 from attnlab.models.linformer import LinformerAttention
 from attnlab.models.positions import NoPositions
 from attnlab.models.variants import Linformer
-from attnlab.sharding.placement import by_token
+from attnlab.sharding.placement import shard_activations
 
 
 class Block(nnx.Module):
@@ -36,10 +36,12 @@ class Block(nnx.Module):
         self, x: Float[Array, "batch length width"], contexts: Sequence[Context], key: PRNGKeyArray | None
     ) -> tuple[Float[Array, "batch length width"], list[Stats]]:
         def enter(index: int, x: Array) -> Array:
-            return by_token(self.norms[index](x) if self.config.norm_first else x)
+            return shard_activations(self.norms[index](x) if self.config.norm_first else x)
 
         def leave(index: int, x: Array, update: Array) -> Array:
-            x = by_token(x + dropout(by_token(update), self.config.dropout, subkey(key, index)).astype(x.dtype))
+            x = shard_activations(
+                x + dropout(shard_activations(update), self.config.dropout, subkey(key, index)).astype(x.dtype)
+            )
             return x if self.config.norm_first else self.norms[index](x)
 
         statistics = []

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention.cache.layers import LayerCache, Room
+from attnlab.attention.cache.layers import CacheSpec, LayerCache
 from attnlab.errors import InputError
 from attnlab.models.attention import Attention
 from attnlab.models.context import Context
@@ -47,12 +47,12 @@ def prompt_latents(model: Transformer) -> int:
     return min(math.ceil(cast(Perceiver, model.config.attention).latents / 2), model.config.max_length)
 
 
-def new_cache(model: Transformer, room: Room, prompt_length: int = 0, source: Padded | None = None) -> Cache:
+def new_cache(model: Transformer, room: CacheSpec, prompt_length: int = 0, source: Padded | None = None) -> Cache:
     """`prompt_length`, with its padding, tells Perceiver AR where its latents begin."""
     rooms = [room] * model.config.layers
     if isinstance(model, PerceiverAR):
         padding = jnp.maximum(room.padding - (prompt_length - prompt_latents(model)), 0)
-        rooms[1:] = [Room(padding, cast(Perceiver, model.config.attention).latents, room.kind)] * (len(rooms) - 1)
+        rooms[1:] = [CacheSpec(padding, cast(Perceiver, model.config.attention).latents, room.kind)] * (len(rooms) - 1)
     layers = [cast(Attention, block.attention).new_cache(r) for block, r in zip(model.stack.blocks, rooms, strict=True)]
     if not isinstance(model, EncoderDecoder):
         return Cache(layers)
@@ -60,7 +60,7 @@ def new_cache(model: Transformer, room: Room, prompt_length: int = 0, source: Pa
     length = source.tokens.shape[1]
     encoded = model.encode(source.tokens, Context.of(length, source.segment_ids)).hidden
     crossing = (cast(Attention, block.cross_attention) for block in model.stack.blocks)
-    return Cache(layers, [layer.cache_of(encoded, Room(source.padding, length, room.kind)) for layer in crossing])
+    return Cache(layers, [layer.cache_of(encoded, CacheSpec(source.padding, length, room.kind)) for layer in crossing])
 
 
 def extend(model: Transformer, cache: Cache, tokens: Tokens) -> tuple[Cache, Hidden]:
@@ -89,7 +89,7 @@ def extend(model: Transformer, cache: Cache, tokens: Tokens) -> tuple[Cache, Hid
 
 
 def prefill(
-    model: Transformer, prompts: Padded, room: Room, chunks: int = 1, source: Padded | None = None
+    model: Transformer, prompts: Padded, room: CacheSpec, chunks: int = 1, source: Padded | None = None
 ) -> tuple[Cache | None, Float[Array, "batch vocabulary"]]:
     """A cache that holds the prompts, if the model can have one, and the next token's logits."""
     if not has_cache(model):

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.call import Call
 from attnlab.attention.documents import positions_in_documents
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.errors import InputError
 from attnlab.kernels.scoring import static
 
-type Probe = Callable[[Call, Stats], Any]
+type Probe = Callable[[AttentionInputs, Stats], Any]
 
 
 @jax.tree_util.register_dataclass

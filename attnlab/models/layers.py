@@ -18,7 +18,7 @@ from attnlab.models.variants import Projection
 from attnlab.sharding import chunks
 from attnlab.sharding.mesh import TENSOR
 from attnlab.sharding.own_tokens import on_own_tokens, own_shape
-from attnlab.sharding.placement import by_token, gathered
+from attnlab.sharding.placement import gathered, shard_activations
 
 
 def initial_scale(fan_in: int) -> float:
@@ -90,7 +90,7 @@ class Mlp(nnx.Module):
 
     def _transform(self, x: Array) -> Array:
         hidden = jax.nn.gelu(self.up(x)) if self.gate is None else jax.nn.silu(self.gate(x)) * self.up(x)
-        return self.down(by_token(hidden, (TENSOR,)))
+        return self.down(shard_activations(hidden, (TENSOR,)))
 
 
 class Vocabulary(nnx.Module):
@@ -117,8 +117,8 @@ class Vocabulary(nnx.Module):
             tokens = arrays.where(arrays.asarray(segment_ids) == 0, 0, tokens)
         if not is_traced and not 0 <= (ids := np.asarray(tokens)).min() <= ids.max() < self.size:
             raise InputError(f"Token ids run from {ids.min()} to {ids.max()}; the vocabulary has {self.size}.")
-        rows = gathered(self.embedding[...]).at[by_token(tokens)].get(mode="fill", wrap_negative_indices=False)
-        return by_token(rows.astype(self.config.dtype))
+        rows = gathered(self.embedding[...]).at[shard_activations(tokens)].get(mode="fill", wrap_negative_indices=False)
+        return shard_activations(rows.astype(self.config.dtype))
 
     @property
     def output_table(self) -> Float[Array, "vocabulary width"]:

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.cache.layers import LayerCache, Room, new_cache
+from attnlab.attention.cache.layers import CacheSpec, LayerCache, new_cache
 from attnlab.attention.documents import Queries, search_rows
 from attnlab.attention.parts import Memory, Part
 from attnlab.attention.patterns import Window
@@ -108,7 +108,7 @@ class LinformerAttention(Attention):
         keys, values = (_project(weights[None, None], x[members]) for weights, x in ((e, k), (f, v)))
         return self.rotate(keys, jnp.repeat(positions, self.spec.row_count, axis=1)), values
 
-    def new_cache(self, room: Room) -> LayerCache:
+    def new_cache(self, room: CacheSpec) -> LayerCache:
         """It is small, and stays on the device."""
         on_device = room._replace(kind="fp8" if "fp8" in room.kind else "plain")
         cache = new_cache(on_device, self.blank_keys(room, 1), Window(self.spec.window))

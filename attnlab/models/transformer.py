@@ -1,7 +1,7 @@
 """The decoder, the encoder and the encoder-decoder."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -20,6 +20,8 @@ from attnlab.models.layers import AddPositions, Vocabulary, checked_tokens, drop
 class Output(NamedTuple):
     hidden: Float[Array, "batch outputs width"]
     stats: OrderedDict[str, Stats]  # by attention layer. Ordered, since jit sorts a plain dict
+    metrics: Mapping[str, Float[Array, ""]] = OrderedDict()  # what the layers log, by names such as "layer_0/gate"
+    losses: Mapping[str, Float[Array, ""]] = OrderedDict()  # the layers' auxiliary losses, named likewise
 
 
 class Transformer(nnx.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from matplotlib.figure import Figure
 
-from attnlab.pictures import Curve, curves
+from attnlab.plots import Curve, curves
 from attnlab.reports.tables import Table
 
 HEADINGS = {

@@ -15,7 +15,7 @@ from attnlab.storage import user_code
 from attnlab.storage.descriptions import users_classes
 from attnlab.storage.runs import Run
 from attnlab.training.experiment import Experiment
-from attnlab.training.records import read_metrics
+from attnlab.training.metrics_writer import read_metrics
 
 type Conditions = dict[str, Any]
 type KeptSettings = dict[str, dict[str, Any]]  # by the part of an experiment, and the setting's name

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from attnlab.pictures import Curve, curves, head_grid
+from attnlab.plots import Curve, curves, head_grid
 from attnlab.reports.captions import context_range, model_caption, targets_caption, text_caption
 from attnlab.reports.tables import Table
 

@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from tensorboardX import summary
 
 from attnlab.errors import InputError
-from attnlab.pictures import Curve, curves, to_png
+from attnlab.plots import Curve, curves, to_png
 from attnlab.reports.comparability import Conditions, comparable_groups, disagreements
 from attnlab.reports.evaluation import length_curve, position_curve, profile_curve
 from attnlab.reports.output import ledger_file, replace_output
 from attnlab.reports.sweep_results import Result
 from attnlab.reports.sweep_tables import MEASURES, Arms, known_mean, mean_and_spread, result_tables, spreadsheet
 from attnlab.reports.tables import Table, escape_markdown
-from attnlab.training.records import Events
+from attnlab.training.metrics_writer import Events
 
 _FIGURES = ("training_loss", "training_entropy", "loss_by_position", "attention_by_distance", "extrapolation")
 _FILES = ("report.html", "results.md", "results.csv", *(f"plots/{name}.png" for name in _FIGURES))

@@ -17,7 +17,7 @@ from attnlab.storage import user_code
 from attnlab.storage.descriptions import users_classes
 from attnlab.storage.runs import Run, replace_text
 from attnlab.training.experiment import Experiment
-from attnlab.training.records import read_metrics
+from attnlab.training.metrics_writer import read_metrics
 
 type Result = dict[str, Any]
 

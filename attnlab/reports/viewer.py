@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from attnlab.attention.attend import Stats
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.data.tokenizers import Ids, Tokenizer
 from attnlab.errors import InputError
 from attnlab.evaluation import maps
@@ -75,7 +75,7 @@ def view(
     def first_query(queries: int) -> int:
         return max(min(queries if focus is None else focus - first_latent, queries - detail.queries), 0)
 
-    def probe(call: Call, stats: Stats) -> tuple:
+    def probe(call: AttentionInputs, stats: Stats) -> tuple:
         queries = call.q.shape[1]
         links = strongest(call, stats, first_query(queries), min(queries, detail.queries), detail.kept)
         return maps.pool(call, stats, detail.size), links

@@ -34,7 +34,7 @@ def on_any(yes: bool) -> bool:
     return bool(gather([yes]).any())
 
 
-class Vote:
+class AnyHost:
     """Whether any host has said yes. With several hosts the answer comes one call late, so that no device idles."""
 
     def __init__(self, mesh: Mesh) -> None:

@@ -22,7 +22,7 @@ MIN_CONTEXT_TOKENS = 1024  # unasked, one host splits a sequence only into piece
 type Sizes = Mapping[str, int]
 
 
-class Work(NamedTuple):
+class MeshConstraints(NamedTuple):
     """What a mesh must divide."""
 
     batch: int
@@ -38,7 +38,7 @@ def require_axes(sizes: Sizes) -> None:
             raise InputError(f"Training.mesh (MESH) needs sizes of 1 or more, not {size} for {axis!r}.")
 
 
-def make_mesh(sizes: Sizes, work: Work | None = None, devices: Sequence[jax.Device] | None = None) -> Mesh:
+def make_mesh(sizes: Sizes, work: MeshConstraints | None = None, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """The mesh that `fitted` chooses. If `sizes` left the choice open, the log says what it was."""
     devices = devices or jax.devices()
     shape = fitted(sizes, work, len(devices), use_all=jax.process_count() > 1)
@@ -52,7 +52,7 @@ def as_setting(shape: Sizes) -> dict[str, int]:
     return {axis: size for axis, size in shape.items() if size > 1 or axis == DATA}
 
 
-def fitted(sizes: Sizes, work: Work | None, devices: int, use_all: bool = False) -> dict[str, int]:
+def fitted(sizes: Sizes, work: MeshConstraints | None, devices: int, use_all: bool = False) -> dict[str, int]:
     """The size of every axis. A mesh that does not fit is refused, with the nearest that does.
 
     If `sizes` has no data axis, the mesh uses as many devices as it can, with as many as it can on `data`.
@@ -76,7 +76,7 @@ def fitted(sizes: Sizes, work: Work | None, devices: int, use_all: bool = False)
     raise InputError(f"MESH={dict(sizes)} does not fit: {reason}. {advice}")
 
 
-def _completions(sizes: Sizes, work: Work, devices: int, use_all: bool) -> list[dict[str, int]]:
+def _completions(sizes: Sizes, work: MeshConstraints, devices: int, use_all: bool) -> list[dict[str, int]]:
     """Each way to give the spare devices to `data`, and to `context` if `sizes` does not name it."""
     spare = max(devices // math.prod(sizes.values()), 1)
     most_context = spare if use_all else max(work.length // MIN_CONTEXT_TOKENS, 1)
@@ -100,7 +100,7 @@ def _arranged(devices: Sequence[jax.Device], shape: list[int]) -> np.ndarray:
     return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
-def _misfits(shape: Sizes, work: Work | None, devices: int, use_all: bool) -> Iterator[str]:
+def _misfits(shape: Sizes, work: MeshConstraints | None, devices: int, use_all: bool) -> Iterator[str]:
     if (count := math.prod(shape.values())) > devices or (use_all and count < devices):
         yield f"it has {count} devices, and there are {devices}"
     if work is None:

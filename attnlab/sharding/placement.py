@@ -37,7 +37,7 @@ def spec_for(mesh: Mesh | AbstractMesh, shape: Sequence[int], wanted: Sequence[A
     return PartitionSpec(*(dividing(mesh, size, axes) for size, axes in zip(shape, wanted, strict=False)))
 
 
-def by_token(x: Array, features: Axes = ()) -> Array:
+def shard_activations(x: Array, features: Axes = ()) -> Array:
     """Keeps `[batch, length, features]` split by sequence and position."""
     return _kept_split(x, (BATCH, (CONTEXT,), features))
 

@@ -19,6 +19,7 @@ from attnlab.data.synthetic import Task
 from attnlab.errors import InputError
 from attnlab.models import positions, variants
 from attnlab.models.config import Model
+from attnlab.plugins import Plugin
 
 BUILT_IN: dict[str, type] = {
     kind.__name__: kind
@@ -46,7 +47,10 @@ def parameters(kind: type) -> dict[str, inspect.Parameter]:
 
 
 def is_plugin(kind: object) -> bool:
-    return isinstance(kind, type) and (issubclass(kind, nnx.Module) or inspect.isfunction(getattr(kind, "parts", None)))
+    """Whether it is a class for one of the seams: a Flax module, a pattern, or a subclass of `Plugin`."""
+    if not isinstance(kind, type):
+        return False
+    return issubclass(kind, nnx.Module | Plugin) or inspect.isfunction(getattr(kind, "parts", None))
 
 
 def plugins_of(module: types.ModuleType) -> dict[str, type]:

@@ -12,7 +12,7 @@ from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.config import Model
-from attnlab.sharding.mesh import Work, require_axes
+from attnlab.sharding.mesh import MeshConstraints, require_axes
 
 _NOT_COUNTS = ("start_from", "checkpoint_folder", "seed", "mesh", "peak_tflops")
 
@@ -96,7 +96,7 @@ class Training:
         return dataclasses.replace(self, start_from=start, checkpoint_folder=folder or None)
 
     @property
-    def pass_size(self) -> int:
+    def microbatch_size(self) -> int:
         return self.batch_size // self.accumulation
 
 
@@ -122,5 +122,5 @@ class Experiment:
         return Experiment(**parts)
 
     @property
-    def work(self) -> Work:
-        return Work(self.training.pass_size, self.objective.seq_len, self.model.key_heads)
+    def work(self) -> MeshConstraints:
+        return MeshConstraints(self.training.microbatch_size, self.objective.seq_len, self.model.key_heads)

@@ -21,8 +21,8 @@ from attnlab.storage.runs import Run, StartRecord
 from attnlab.training.compiling import advice_on_memory
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
+from attnlab.training.metrics_writer import MetricsWriter
 from attnlab.training.plan import Plan
-from attnlab.training.records import Records
 from attnlab.training.signals import Stopped, stop_requests
 from attnlab.training.start import RecordedBase, report_changes, warn_if_trained_further
 from attnlab.training.trainer import Trainer
@@ -76,7 +76,7 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
             if trainer.start_record and plan.experiment.model.lora:
                 run.keep_base(trainer.start_record, trainer.state.frozen)
             saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints, manifest["protected_steps"])
-            with stop_requests() as stops, saver, Records(run, trainer.step, config) as records:
+            with stop_requests() as stops, saver, MetricsWriter(run, trainer.step, config) as records:
                 advance = functools.partial(trainer.run, records, saver, display, stops)
                 if profile:
                     advance(until=min(trainer.step + 2, training.steps - 1))

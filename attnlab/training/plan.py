@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from attnlab.attention import selection
-from attnlab.attention.call import Call
 from attnlab.attention.doctor.verdicts import Check
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.data.batches import Batch, Integers, Rows, training_batch
 from attnlab.data.loading import Splits, load_splits, with_vocabulary
 from attnlab.data.tokenizers import Tokenizer, load_tokenizer
@@ -149,7 +149,9 @@ def _tokenizer(name: str, run: Run | None) -> Tokenizer:
     return load_tokenizer(name)
 
 
-def trace_model(config: Model, length: int, on_call: Callable[[Call], Any], stateless: bool = True) -> tuple[int, int]:
+def trace_model(
+    config: Model, length: int, on_call: Callable[[AttentionInputs], Any], stateless: bool = True
+) -> tuple[int, int]:
     """Runs the model on shapes alone, which raises whatever it would, and shows `on_call` each attention call.
 
     Gives the number of parameters, and the FLOPs of one row's forward pass outside attention.

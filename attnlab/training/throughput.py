@@ -15,13 +15,13 @@ PEAK_BFLOAT16_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.0, "NVIDIA H200": 989.0}  #
 
 
 def product_flops(jaxpr: Any) -> int:
-    """Of the matrix products outside attention's `evaluate`, which is counted by its visible pairs."""
+    """Of the matrix products outside `run_attention`, which is counted by its visible pairs."""
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             summed = [equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
             total += 2 * equation.outvars[0].aval.size * math.prod(summed)
-        elif equation.params.get("name") != "evaluate":
+        elif equation.params.get("name") != "run_attention":
             turns = equation.params["length"] if equation.primitive.name == "scan" else 1
             total += turns * sum(map(product_flops, core.jaxprs_in_params(equation.params)))
     return total

@@ -23,8 +23,8 @@ from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run
 from attnlab.training import throughput
 from attnlab.training.compiling import CompiledStep
 from attnlab.training.display import Display
+from attnlab.training.metrics_writer import MetricsWriter
 from attnlab.training.plan import Plan
-from attnlab.training.records import Records
 from attnlab.training.start import read_start
 from attnlab.training.step import Metrics, State
 
@@ -52,9 +52,11 @@ class Trainer:
         self.scorer = Scorer(stepper.structure, mesh, plan.tokenizer.byte_lengths)
         self.map_drawer = MapDrawer(stepper.structure, mesh)
         self.draws_maps = True
-        self.any_host = hosts.Vote(mesh)
+        self.any_host = hosts.AnyHost(mesh)
 
-    def run(self, records: Records, saver: checkpoints.Saver, display: Display, stops: list[int], until: int) -> None:
+    def run(
+        self, records: MetricsWriter, saver: checkpoints.Saver, display: Display, stops: list[int], until: int
+    ) -> None:
         """Up to step `until`, which is then reported. A request in `stops` ends it sooner, with a checkpoint."""
         training, waiting = self.training, None
         self.timed_from = self.step, time.perf_counter()
@@ -84,7 +86,7 @@ class Trainer:
 
     def _report_and_save(
         self,
-        records: Records,
+        records: MetricsWriter,
         saver: checkpoints.Saver,
         display: Display,
         metrics: Metrics,
@@ -104,7 +106,9 @@ class Trainer:
         if scores is not None:
             self._draw(records, scores)
 
-    def _report(self, records: Records, display: Display, metrics: Metrics, validating: bool = False) -> Scores | None:
+    def _report(
+        self, records: MetricsWriter, display: Display, metrics: Metrics, validating: bool = False
+    ) -> Scores | None:
         step = self.step
         line: dict[str, Any] = _scalars(metrics)
         seconds = (time.perf_counter() - self.timed_from[1]) / (step - self.timed_from[0])
@@ -132,15 +136,15 @@ class Trainer:
         peak = self.training.peak_tflops or throughput.peak_tflops(model, jax.devices()[0].device_kind)
         return rates | ({"mfu": tflops / peak / self.mesh.size} if peak else {})
 
-    def _validate(self, records: Records) -> Scores:
+    def _validate(self, records: MetricsWriter) -> Scores:
         limit = math.ceil(self.training.validation_tokens / self.plan.experiment.objective.seq_len)
-        scores = self.scorer(self.state.all_weights, self.plan.validation_rows, self.training.pass_size, limit)
+        scores = self.scorer(self.state.all_weights, self.plan.validation_rows, self.training.microbatch_size, limit)
         scores.require_finite(f"In validation at step {self.step}")
         records.scalars(self.step, {f"validation/{name}": getattr(scores, name) for name in _VALIDATED})
         logger.info("Step %d  validation loss %.3f, %.3f bits per byte", self.step, scores.loss, scores.bits_per_byte)
         return scores
 
-    def _draw(self, records: Records, scores: Scores) -> None:
+    def _draw(self, records: MetricsWriter, scores: Scores) -> None:
         records.entropy_picture(self.step, scores.layers, scores.heads)
         if not self.draws_maps:
             return

@@ -7,12 +7,12 @@ from typing import ClassVar
 
 import jax
 
-from attnlab.attention.call import Call
 from attnlab.attention.context.ring import Ring
 from attnlab.attention.devices import Device
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.merged import Kernels, attend_parts
 from attnlab.attention.parts import Part
-from attnlab.kernels.problem import Kernel, Result
+from attnlab.kernels.interface import Kernel, Result
 
 MAX_ELEMENTS = 2**31 - 1  # in q or k on one device, so that no 32-bit offset wraps
 
@@ -58,7 +58,7 @@ class Backend(ABC):
     def runs_on(self, device: Device) -> bool:
         return True
 
-    def unsupported_reason(self, call: Call, device: Device) -> str | None:
+    def unsupported_reason(self, call: AttentionInputs, device: Device) -> str | None:
         """Why it cannot serve the call on a device that it runs on. The words follow "The backend"."""
         return None
 
@@ -67,7 +67,7 @@ class Backend(ABC):
         return self
 
     @abstractmethod
-    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
+    def attend(self, call: AttentionInputs, entropy: bool, vetting: Vetting = unvetted) -> Result:
         """On one device's share of a call. The output and the statistics are differentiable."""
 
 
@@ -76,14 +76,14 @@ class KernelBackend(Backend):
     """A backend that is a kernel's forward and backward pass. Merging, rings and the gradient rule are shared."""
 
     @abstractmethod
-    def kernel(self, call: Call, part: Part) -> Kernel: ...
+    def kernel(self, call: AttentionInputs, part: Part) -> Kernel: ...
 
     @property
     def for_statistics(self) -> "KernelBackend":
         """The backend whose backward pass runs where a statistic has a cotangent."""
         return self
 
-    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
+    def attend(self, call: AttentionInputs, entropy: bool, vetting: Vetting = unvetted) -> Result:
         kernels = Kernels(
             usual=self._kernel_or_ring,
             for_lse=self.for_statistics._kernel_or_ring,
@@ -92,5 +92,5 @@ class KernelBackend(Backend):
         )
         return attend_parts(kernels, entropy, call)
 
-    def _kernel_or_ring(self, call: Call, part: Part) -> Kernel:
+    def _kernel_or_ring(self, call: AttentionInputs, part: Part) -> Kernel:
         return Ring(self.kernel(call, part), part.ring) if part.ring else self.kernel(call, part)

@@ -5,12 +5,12 @@ from typing import cast
 
 from attnlab.attention.backends.base import MAX_ELEMENTS, Backend, KernelBackend
 from attnlab.attention.backends.xla import Xla
-from attnlab.attention.call import Call
 from attnlab.attention.devices import AMPERE, HOPPER, Device
 from attnlab.attention.distributed import Split
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Part
 from attnlab.kernels import cudnn
-from attnlab.kernels.problem import Kernel
+from attnlab.kernels.interface import Kernel
 from attnlab.kernels.vmapping import Vmappable
 
 UNPACKED = "unpacked"  # the tuning that gives cuDNN only batches in which each row is one document
@@ -40,7 +40,7 @@ class CuDnn(KernelBackend):
     def runs_on(self, device: Device) -> bool:
         return device.compute_capability >= AMPERE
 
-    def unsupported_reason(self, call: Call, device: Device) -> str | None:
+    def unsupported_reason(self, call: AttentionInputs, device: Device) -> str | None:
         head_dim = call.q.shape[3]
         max_head_dim = 256 if device.compute_capability >= HOPPER else 128
         if call.q.dtype.name not in ("bfloat16", "float16"):
@@ -62,7 +62,7 @@ class CuDnn(KernelBackend):
     def bound_to(self, device: Device, fallback: Backend) -> Backend:
         return dataclasses.replace(self, fallback=cast(KernelBackend, fallback))
 
-    def kernel(self, call: Call, part: Part) -> Kernel:
+    def kernel(self, call: AttentionInputs, part: Part) -> Kernel:
         assert call.mask is not None
         max_segments = None
         if call.packed:

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from attnlab.attention.backends.base import MAX_ELEMENTS, KernelBackend
-from attnlab.attention.call import Call
 from attnlab.attention.devices import Device
 from attnlab.attention.distributed import Split
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Part
 from attnlab.kernels import sinks
-from attnlab.kernels.problem import Kernel, Problem, Upstream
+from attnlab.kernels.interface import Cotangents, Kernel, KernelInputs
 from attnlab.kernels.scoring import Scoring
 from attnlab.kernels.vmapping import Vmappable
 from attnlab.sharding.placement import ways
@@ -35,19 +35,19 @@ class FusedBackend(KernelBackend):
     def span_kernel(self) -> Kernel:
         """Imported here and no sooner, since Pallas and Triton are slow to import."""
 
-    def kernel(self, call: Call, part: Part) -> Kernel:
+    def kernel(self, call: AttentionInputs, part: Part) -> Kernel:
         kernel = Vmappable(self.span_kernel())
         if part.same_start is None or part.reach is None or part.ring or call.q.shape[1] <= sinks.CHUNK:
             return kernel
         run = min(2 ** math.floor(math.log2(part.same_start)), sinks.CHUNK)
         return sinks.SpreadSinks(kernel, run) if part.reach <= run and part.step == 1 else kernel
 
-    def unsupported_reason(self, call: Call, device: Device) -> str | None:
+    def unsupported_reason(self, call: AttentionInputs, device: Device) -> str | None:
         if call.q.dtype.name not in self.dtypes:
             return f"needs {' or '.join(self.dtypes)}, not {call.q.dtype}"
         if (head_dim := call.q.shape[3]) > self.max_head_dim:
             return f"serves heads up to {self.max_head_dim} wide, not {head_dim}"
-        if call.keep is not None:
+        if call.top_k is not None:
             return "does not serve TopK"
         if call.scoring.bias is not None:
             return "does not serve bias"
@@ -62,7 +62,7 @@ class FusedBackend(KernelBackend):
         return _lowering_reason(untuned, device, dataclasses.replace(scoring, first_head=0))
 
 
-def _size_reason(call: Call) -> str | None:
+def _size_reason(call: AttentionInputs) -> str | None:
     """Judged on one device's share, as a kernel receives it: folded by each part's step, and padded to whole tiles."""
     batch, queries, heads, head_dim = call.q.shape
     split = Split.of(call) or Split(jax.sharding.get_abstract_mesh())
@@ -88,9 +88,9 @@ def _lowering_reason(backend: FusedBackend, device: Device, scoring: Scoring) ->
     """Each kernel language lacks some of jnp, and only compiling a small problem tells which part."""
 
     def both_passes(x: jax.Array, indices: jax.Array) -> tuple:
-        problem = Problem(x, x, x, indices, indices, indices, indices, scoring)
+        problem = KernelInputs(x, x, x, indices, indices, indices, indices, scoring)
         out, lse, _ = backend.span_kernel().forward(problem, entropy=False)
-        return backend.span_kernel().backward(problem, Upstream(out, lse.rounded, lse.rounded))
+        return backend.span_kernel().backward(problem, Cotangents(out, lse.rounded, lse.rounded))
 
     def lower() -> None:
         x = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16)

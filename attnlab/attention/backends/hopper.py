@@ -4,7 +4,7 @@ import dataclasses
 
 from attnlab.attention.backends.fused import FusedBackend
 from attnlab.attention.devices import HOPPER, Device
-from attnlab.kernels.problem import Kernel
+from attnlab.kernels.interface import Kernel
 
 _SETTINGS: dict[str, dict] = {  # fields of kernels.hopper.Tuning
     "": {},

@@ -4,13 +4,13 @@ import dataclasses
 
 from attnlab.attention import reference
 from attnlab.attention.backends.base import Backend, Vetting, unvetted
-from attnlab.attention.call import Call
-from attnlab.kernels.problem import Result
+from attnlab.attention.inputs import AttentionInputs
+from attnlab.kernels.interface import Result
 
 
 @dataclasses.dataclass(frozen=True)
 class Reference(Backend):
     name = "reference"
 
-    def attend(self, call: Call, entropy: bool, vetting: Vetting = unvetted) -> Result:
+    def attend(self, call: AttentionInputs, entropy: bool, vetting: Vetting = unvetted) -> Result:
         return reference.attend(call)

@@ -4,7 +4,7 @@ import dataclasses
 
 from attnlab.attention.backends.fused import FusedBackend
 from attnlab.attention.devices import Device
-from attnlab.kernels.problem import Kernel
+from attnlab.kernels.interface import Kernel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,9 @@ import importlib.util
 
 from attnlab.attention.backends.base import Backend
 from attnlab.attention.backends.fused import FusedBackend
-from attnlab.attention.call import Call
 from attnlab.attention.devices import AMPERE, Device
-from attnlab.kernels.problem import Kernel
+from attnlab.attention.inputs import AttentionInputs
+from attnlab.kernels.interface import Kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Triton(FusedBackend):
     def runs_on(self, device: Device) -> bool:
         return device.compute_capability >= AMPERE
 
-    def unsupported_reason(self, call: Call, device: Device) -> str | None:
+    def unsupported_reason(self, call: AttentionInputs, device: Device) -> str | None:
         if importlib.util.find_spec("jax_triton") is None:
             return "needs jax-triton, which the cuda extra installs"
         return super().unsupported_reason(call, device)

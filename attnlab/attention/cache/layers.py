@@ -18,17 +18,17 @@ from attnlab.attention.arguments import check_tensors
 from attnlab.attention.attend import Stats
 from attnlab.attention.backends import BackendName
 from attnlab.attention.cache import reading
-from attnlab.attention.cache.reading import Stretch
-from attnlab.attention.cache.rows import Rows
-from attnlab.attention.call import Call, assemble
+from attnlab.attention.cache.reading import KVView
+from attnlab.attention.cache.rows import KVBuffer
 from attnlab.attention.documents import Queries
+from attnlab.attention.inputs import AttentionInputs, assemble
 from attnlab.attention.padding import zero_padding
 from attnlab.attention.parts import Part
 from attnlab.attention.patterns import Full, Pattern, Window
 from attnlab.checking import conform
 from attnlab.errors import InputError
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Result
+from attnlab.kernels.interface import Result
 from attnlab.kernels.scoring import static
 
 CacheKind = Literal["plain", "fp8", "host", "host-fp8"]
@@ -36,7 +36,7 @@ CacheKind = Literal["plain", "fp8", "host", "host-fp8"]
 HOST_BLOCK = 4096  # the rows that are on the device at a time
 
 
-class Room(NamedTuple):
+class CacheSpec(NamedTuple):
     """What a cache is made for."""
 
     padding: Int[Array, "batch 1"]  # tokens before each sequence
@@ -49,7 +49,7 @@ class Room(NamedTuple):
 class LayerCache:
     """Keeps every token."""
 
-    rows: Rows
+    rows: KVBuffer
     padding: Int[Array, "batch 1"]
     length: Int[Array, ""]  # tokens so far
     capacity: int = static()
@@ -84,28 +84,28 @@ class LayerCache:
         self.write(self._as_rows(k, v), self.length)
         self.length += k.shape[1]
 
-    def write(self, new: Rows, first: Int[Array, ""]) -> None:
+    def write(self, new: KVBuffer, first: Int[Array, ""]) -> None:
         self.rows = self.rows.put(new, first)
 
-    def _as_rows(self, k: Array, v: Array) -> Rows:
+    def _as_rows(self, k: Array, v: Array) -> KVBuffer:
         """The next tokens' keys and values, as they are stored."""
         is_real = self.length + jnp.arange(k.shape[1]) >= self.padding
-        return Rows.of(zero_padding(k, is_real), zero_padding(v, is_real), fp8=self.rows.k_scale is not None)
+        return KVBuffer.of(zero_padding(k, is_real), zero_padding(v, is_real), fp8=self.rows.k_scale is not None)
 
-    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
+    def _extend(self, call: AttentionInputs, new: KVBuffer, first: Int[Array, ""], backend: BackendName) -> Result:
         if new.size:
             self.write(new, first)
         return reading.attend(call, [self._stretch(call, part) for part in call.parts], backend)
 
-    def _stretch(self, call: Call, part: Part) -> Stretch:
+    def _stretch(self, call: AttentionInputs, part: Part) -> KVView:
         if part.memory:
-            return Stretch.of_memory(part)
+            return KVView.of_memory(part)
         most = min(part.reach or self.capacity, math.ceil(self.capacity / part.step))
         if call.q.shape[1] > 1 or 2 * most > self.capacity:
-            return Stretch(part, self.rows, jnp.arange(self.rows.size)[None])
+            return KVView(part, self.rows, jnp.arange(self.rows.size)[None])
         position = call.queries.position  # one query sees few of the rows, so fetch only those
         indices = (part.rows(position)[0] + jnp.arange(most)) * part.step + position % part.step
-        return Stretch(part, self.rows.take(indices), indices)
+        return KVView(part, self.rows.take(indices), indices)
 
 
 @jax.tree_util.register_dataclass
@@ -113,16 +113,16 @@ class LayerCache:
 class RingCache(LayerCache):
     """Keeps a window, with token i in row i % size, and its sinks."""
 
-    sinks: Rows | None = None
+    sinks: KVBuffer | None = None
 
-    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
+    def _extend(self, call: AttentionInputs, new: KVBuffer, first: Int[Array, ""], backend: BackendName) -> Result:
         window, *others = call.parts
-        stretches = [Stretch(window, *self._turn(new, first, in_order=call.q.shape[1] > 1))]
+        stretches = [KVView(window, *self._turn(new, first, in_order=call.q.shape[1] > 1))]
         for part in others:
-            stretches.append(Stretch.of_memory(part) if part.memory else Stretch(part, *self._fill_sinks(new, first)))
+            stretches.append(KVView.of_memory(part) if part.memory else KVView(part, *self._fill_sinks(new, first)))
         return reading.attend(call, stretches, backend)
 
-    def _turn(self, new: Rows, first: Int[Array, ""], in_order: bool) -> tuple[Rows, Int[Array, "1 rows"]]:
+    def _turn(self, new: KVBuffer, first: Int[Array, ""], in_order: bool) -> tuple[KVBuffer, Int[Array, "1 rows"]]:
         """Writes the new rows, and gives all that their queries may see, with their indices."""
         size, last = self.rows.size, self.length - 1
         held = last - (last - jnp.arange(size)[None]) % size
@@ -134,7 +134,7 @@ class RingCache(LayerCache):
         self.rows = rows.take(held - indices[:, :1])
         return rows, indices
 
-    def _fill_sinks(self, new: Rows, first: Int[Array, ""]) -> tuple[Rows, Int[Array, "batch sinks"]]:
+    def _fill_sinks(self, new: KVBuffer, first: Int[Array, ""]) -> tuple[KVBuffer, Int[Array, "batch sinks"]]:
         assert self.sinks is not None
         indices = self.padding + jnp.arange(self.sinks.size)
         fresh = (indices >= first)[:, None, :, None]
@@ -150,11 +150,11 @@ class HostCache(LayerCache):
 
     block: int = static(default=HOST_BLOCK)
 
-    def write(self, new: Rows, first: Int[Array, ""]) -> None:
+    def write(self, new: KVBuffer, first: Int[Array, ""]) -> None:
         super().write(jax.device_put(new, jax.memory.Space.Host), first)
 
-    def _extend(self, call: Call, new: Rows, first: Int[Array, ""], backend: BackendName) -> Result:
-        if call.keep is not None or any(self.block % part.step or part.memory for part in call.parts):
+    def _extend(self, call: AttentionInputs, new: KVBuffer, first: Int[Array, ""], backend: BackendName) -> Result:
+        if call.top_k is not None or any(self.block % part.step or part.memory for part in call.parts):
             raise InputError("A host cache is read a block at a time, which this pattern does not allow.")
         if new.size:
             self.write(new, first)
@@ -163,7 +163,7 @@ class HostCache(LayerCache):
             rows = jax.device_put(self.rows.slice(index * self.block, self.block), jax.memory.Space.Device)
             indices = index * self.block + jnp.arange(self.block)[None]
             return softmax.merge(
-                [so_far, reading.attend(call, [Stretch(p, rows, indices) for p in call.parts], backend)]
+                [so_far, reading.attend(call, [KVView(p, rows, indices) for p in call.parts], backend)]
             )
 
         nothing = softmax.nothing_seen(call.q.shape, split=not call.scoring.is_plain)
@@ -171,10 +171,10 @@ class HostCache(LayerCache):
         return result._replace(out=result.out.astype(call.q.dtype))
 
 
-def new_cache(room: Room, like: Float[Array, "batch 1 kv_heads dim"], pattern: Pattern | None) -> LayerCache:
+def new_cache(room: CacheSpec, like: Float[Array, "batch 1 kv_heads dim"], pattern: Pattern | None) -> LayerCache:
     """For keys and values such as `like`. With no pattern, any may be used on it."""
     conform(room.kind, CacheKind, "cache")
-    row, state = Rows.of(like, like, "fp8" in room.kind), (room.padding, jnp.int32(0), room.capacity)
+    row, state = KVBuffer.of(like, like, "fp8" in room.kind), (room.padding, jnp.int32(0), room.capacity)
     if type(pattern) is Window and pattern.size + pattern.sinks < room.capacity:  # a subclass may see other keys
         return RingCache(row.blank(pattern.size), *state, sinks=row.blank(pattern.sinks) if pattern.sinks else None)
     if "host" not in room.kind:
@@ -185,6 +185,6 @@ def new_cache(room: Room, like: Float[Array, "batch 1 kv_heads dim"], pattern: P
     return HostCache(jax.device_put(rows, jax.memory.Space.Host), *state, block=block)
 
 
-def _parts(pattern: Pattern | None, room: Room) -> Sequence[Part]:
+def _parts(pattern: Pattern | None, room: CacheSpec) -> Sequence[Part]:
     queries = Queries(room.padding, room.padding, room.padding)
     return [part.clipped(queries, room.capacity) for part in (pattern or Full()).parts(queries)]

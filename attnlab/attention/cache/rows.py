@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 FP8 = jnp.float8_e4m3fn
 
 
-class Rows(NamedTuple):
+class KVBuffer(NamedTuple):
     """In FP8, a block is one head's vector for one token, so that a block is written once and never rescaled."""
 
     k: Float[Array, "batch kv_heads rows dim"]
@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     @classmethod
     def of(
         cls, k: Float[Array, "batch rows kv_heads dim"], v: Float[Array, "batch rows kv_heads dim"], fp8: bool
-    ) -> "Rows":
+    ) -> "KVBuffer":
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
         if not fp8:
             return cls(k, v)
@@ -38,16 +38,16 @@ class Rows(NamedTuple):
             return self.k, self.v
         return self.k.astype(dtype) * self.k_scale.astype(dtype), self.v.astype(dtype) * self.v_scale.astype(dtype)
 
-    def blank(self, size: int) -> "Rows":
+    def blank(self, size: int) -> "KVBuffer":
         return jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], size, x.shape[3]), x.dtype), self)
 
-    def take(self, index: Int[Array, "#batch rows"]) -> "Rows":
+    def take(self, index: Int[Array, "#batch rows"]) -> "KVBuffer":
         return jax.tree.map(lambda x: jnp.take_along_axis(x, index[:, None, :, None], axis=2, mode="clip"), self)
 
-    def slice(self, first: Int[Array, ""], size: int) -> "Rows":
+    def slice(self, first: Int[Array, ""], size: int) -> "KVBuffer":
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size, axis=2), self)
 
-    def put(self, new: "Rows", first: Int[Array, ""]) -> "Rows":
+    def put(self, new: "KVBuffer", first: Int[Array, ""]) -> "KVBuffer":
         return jax.tree.map(lambda x, rows: lax.dynamic_update_slice_in_dim(x, rows, first, axis=2), self, new)
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Memory, Part
 from attnlab.attention.streaming import has_bias_by_query
 
 
-def fetch_keys(call: Call, axis: Any, keys_are_split: bool) -> Call:
+def fetch_keys(call: AttentionInputs, axis: Any, keys_are_split: bool) -> AttentionInputs:
     """`call` has this device's queries, with spans that count the keys of all devices."""
     parts = tuple(_fetch(call, part, axis) if keys_are_split and not part.memory else part for part in call.parts)
     # Folding needs only the first position's remainder, which may be the same on every device.
@@ -22,10 +22,10 @@ def fetch_keys(call: Call, axis: Any, keys_are_split: bool) -> Call:
     return dataclasses.replace(call, parts=parts, known_offset=call.known_offset if aligned else None)
 
 
-def _fetch(call: Call, part: Part, axis: Any) -> Part:
+def _fetch(call: AttentionInputs, part: Part, axis: Any) -> Part:
     length = call.k.shape[1]
     first = lax.axis_index(axis) * length
-    if call.keep is not None or length % part.step:
+    if call.top_k is not None or length % part.step:
         return _with_all_keys(call, part, axis)
     if call.known_offset == 0 and call.q.shape[1] == length:  # the queries lie beside their own keys
         if part.within is not None:
@@ -40,7 +40,7 @@ def _fetch(call: Call, part: Part, axis: Any) -> Part:
     return dataclasses.replace(part, memory=Memory(call.k, call.v, positions), ring=axis)
 
 
-def _with_all_keys(call: Call, part: Part, axis: Any) -> Part:
+def _with_all_keys(call: AttentionInputs, part: Part, axis: Any) -> Part:
     return _with_keys(part, lax.all_gather((call.k, call.v), axis, axis=1, tiled=True), 0)
 
 
@@ -68,7 +68,7 @@ def _with_halo(x: Float[Array, "batch length heads dim"], before: int, after: in
     return jnp.concatenate([*reversed(earlier), x, *later], axis=1)
 
 
-def _with_opening(call: Call, part: Part, axis: Any) -> Part:
+def _with_opening(call: AttentionInputs, part: Part, axis: Any) -> Part:
     """Of all its documents, only the first on a device can have opened on another."""
     length, count, opens = call.k.shape[1], part.reach or 0, call.queries.document_start
     first = lax.axis_index(axis) * length

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.kernels import softmax
-from attnlab.kernels.problem import Gradients, Kernel, Problem, Result, Upstream
+from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInputs, Result
 
 
 class KVShard(NamedTuple):
@@ -32,11 +32,11 @@ class Ring:
     kernel: Kernel
     axis: Any
 
-    def forward(self, problem: Problem, entropy: bool) -> Result:
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
         layout = _StripedLayout(self.axis, problem)
 
         @jax.jit  # so that the kernel is traced and lowered once
-        def attend(local: Problem) -> Result:
+        def attend(local: KernelInputs) -> Result:
             return self.kernel.forward(local, entropy)
 
         def visit(step: Array, carry: tuple[KVShard, Result]) -> tuple[KVShard, Result]:
@@ -50,13 +50,13 @@ class Ring:
         out = layout.unstripe(result.out.astype(problem.q.dtype), 1)
         return Result(out, *jax.tree.map(lambda x: layout.unstripe(x, 2), (result.lse, result.entropy)))
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         """The sums of dk and dv follow their keys one step behind, so they travel while the next kernel runs."""
         layout = _StripedLayout(self.axis, problem)
         upstream = upstream._replace(out=None).folded(lambda x: layout.stripe(x, 1), lambda x: layout.stripe(x, 2))
 
         @jax.jit  # so that the kernel is traced and lowered once
-        def gradients(local: Problem, upstream: Upstream) -> Gradients:
+        def gradients(local: KernelInputs, upstream: Cotangents) -> Gradients:
             return jax.tree.map(lambda x: x.astype(jnp.float32), self.kernel.backward(local, upstream))
 
         def add_step(sums: Gradients, shard: KVShard, step: Array | int) -> Gradients:
@@ -87,7 +87,7 @@ def _pass_on[T](tree: T, axis: Any) -> T:
 class _StripedLayout:
     """If the rows do not divide among the devices, they stay where they are. That is right, but the work is uneven."""
 
-    def __init__(self, axis: Any, problem: Problem) -> None:
+    def __init__(self, axis: Any, problem: KernelInputs) -> None:
         self.axis = axis
         self.size = lax.axis_size(axis)
         self.keys = problem.k.shape[1]
@@ -115,7 +115,7 @@ class _StripedLayout:
         """After the last step, each device has the next one's keys. Unstriping can take them straight from there."""
         return self.unstripe(x, 1, shift=1) if self.striped else _pass_on(x, self.axis)
 
-    def problem(self, shard: KVShard, step: Array | int) -> Problem:
+    def problem(self, shard: KVShard, step: Array | int) -> KernelInputs:
         """With spans that count the keys which are here at that step."""
         owner = (lax.axis_index(self.axis) - step) % self.size
         first, gap = (owner, self.size) if self.striped else (owner * self.keys, 1)

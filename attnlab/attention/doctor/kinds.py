@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from attnlab.attention.backends.fused import TILE
-from attnlab.attention.call import Call, prepare
 from attnlab.attention.devices import Device
 from attnlab.attention.doctor.trial import Inputs
+from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.patterns import Causal, Full, Pattern, Prefix, Strided, Window
 from attnlab.threads import in_own_thread
 
@@ -40,7 +40,7 @@ class CallKind:
     entropy_gradient: bool = False  # the loss depends on the entropy, which only a backward pass finds out
 
     @classmethod
-    def of(cls, call: Call) -> "CallKind":
+    def of(cls, call: AttentionInputs) -> "CallKind":
         """Lengths are rounded to the nearest of LENGTHS, and windows and strides to a power of 4."""
         _, queries, heads, head_dim = call.q.shape
         _, keys, kv_heads, _ = call.key_shape(call.parts[0])
@@ -64,7 +64,7 @@ class CallKind:
         options = [name for name in ("grouped", "packed", "score_mod", "entropy_gradient") if getattr(self, name)]
         return ", ".join([pattern, f"{self.length} tokens", f"head width {self.head_dim}", self.dtype, *options])
 
-    def call(self, inputs: Inputs) -> Call:
+    def call(self, inputs: Inputs) -> AttentionInputs:
         """The example of this kind."""
         score_mod = _example_score_mod if self.score_mod else None
         return prepare(
@@ -78,7 +78,7 @@ class CallKind:
         k = q.update(shape=(batch, self.length, _HEADS // 2, self.head_dim)) if self.grouped else q
         return Inputs(q, k, k, jax.ShapeDtypeStruct((batch, self.length), jnp.int32) if self.packed else None)  # type: ignore[arg-type]
 
-    def abstract_call(self, device: Device) -> Call:
+    def abstract_call(self, device: Device) -> AttentionInputs:
         """The example, with shapes in place of arrays."""
         return in_own_thread(lambda: jax.eval_shape(self.call, self.shapes(device)))
 
@@ -109,7 +109,9 @@ class CallKind:
         return Full() if self.pattern == "full" else Causal()
 
 
-def _pattern_and_reach(call: Call) -> tuple[Literal["full", "causal", "window", "strided", "spans"], int | None]:
+def _pattern_and_reach(
+    call: AttentionInputs,
+) -> tuple[Literal["full", "causal", "window", "strided", "spans"], int | None]:
     if call.mask is not None:
         return "window" if call.mask.window else "causal" if call.mask.causal else "full", call.mask.window
     if (step := max(part.step for part in call.parts)) > 1:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention import reference
-from attnlab.attention.call import Call
+from attnlab.attention.inputs import AttentionInputs
 
 CHECKED_QUERIES = 96
 HEAD_ENTROPY_BITS = 0.01  # the most by which a head's mean entropy may be wrong
@@ -35,7 +35,7 @@ class Trial:
 
     def __init__(
         self,
-        make_call: Callable[[Inputs], Call],
+        make_call: Callable[[Inputs], AttentionInputs],
         attend: Attend,
         inputs: Inputs,
         *,
@@ -101,7 +101,7 @@ def _both_passes(attend: Attend, entropy_gradient: bool, inputs: Inputs, d_out: 
 
 
 def _truth(
-    make_call: Callable[[Inputs], Call],
+    make_call: Callable[[Inputs], AttentionInputs],
     rows: Int[np.ndarray, "rows"],
     entropy_gradient: bool,
     inputs: Inputs,
@@ -136,7 +136,7 @@ def _sample(
     return results, is_finite
 
 
-def _only_queries(call: Call, rows: Int[np.ndarray, "rows"]) -> Call:
+def _only_queries(call: AttentionInputs, rows: Int[np.ndarray, "rows"]) -> AttentionInputs:
     def pick(x: Any) -> Array:
         return x[:, rows]
 

@@ -4,15 +4,15 @@ import dataclasses
 
 from attnlab.kernels.hopper import backward_pass, forward_pass
 from attnlab.kernels.hopper.tuning import Tuning
-from attnlab.kernels.problem import Gradients, Problem, Result, Upstream
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result
 
 
 @dataclasses.dataclass(frozen=True)
 class Hopper:
     tuning: Tuning
 
-    def forward(self, problem: Problem, entropy: bool) -> Result:
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
         return forward_pass.forward(problem, entropy, self.tuning)
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         return backward_pass.backward(problem, upstream, self.tuning)

@@ -20,9 +20,9 @@ from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place
 from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
 from attnlab.kernels.hopper.tuning import Tuning
-from attnlab.kernels.problem import Gradients, Problem, Upstream, crop_like
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, crop_like
 from attnlab.kernels.scoring import Scoring
-from attnlab.kernels.softmax import HIDDEN, LOG2_E
+from attnlab.kernels.softmax import LOG2_E, MASK_VALUE
 
 BLOCK = 64  # queries a step
 STAGES = 2  # blocks in flight; a third does not fit in shared memory
@@ -43,14 +43,14 @@ class Scratch(NamedTuple):
     ds_written: Ref
 
 
-def backward(problem: Problem, upstream: Upstream, tuning: Tuning) -> Gradients:
+def backward(problem: KernelInputs, upstream: Cotangents, tuning: Tuning) -> Gradients:
     padded = problem.padded(BLOCK, TILE, layouts.DIM_MULTIPLE)
     (batch, keys, kv_heads, dim), dtype = padded.k.shape, padded.k.dtype
     visits = query_blocks(padded.start, padded.end, keys, TILE, BLOCK)
     inputs = Inputs.of(padded, layouts.visit_table(visits, padded.q.shape[1] // BLOCK))
     dq_sum = jax.new_ref(upstream.zeros(padded.q.shape))
 
-    def kernel(inputs: Inputs, upstream: Upstream, dk: Ref, dv: Ref, *buffers: Ref) -> None:
+    def kernel(inputs: Inputs, upstream: Cotangents, dk: Ref, dv: Ref, *buffers: Ref) -> None:
         place, scratch = inputs.place(lax.axis_index("head"), kv_heads, lax.axis_index("tile")), Scratch(*buffers)
         pl.when(place.worker == WORKERS)(lambda: _load(inputs, upstream, scratch, place))
         compute = functools.partial(_compute, inputs, (dq_sum, dk, dv), scratch, place, problem.scoring, tuning)
@@ -165,13 +165,13 @@ def _compute(
             p = masked(jnp.exp2(log_p), 0.0)
             return p, p, log_p
         # The mask comes first, as there are too few registers for the spans beside both scores and slopes.
-        s = masked(plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products) * scoring.scale, HIDDEN)
+        s = masked(plgpu.wgmma_accumulator_load(s_accumulator, wait_n=later_products) * scoring.scale, MASK_VALUE)
         keys = (pl.ds(first_key, ROWS), PER_ROW)
         indices = inputs.score_mod_indices(place, lax.rem(head, scoring.heads), (rows, PER_COLUMN), keys)
         ones = plgpu.layout_cast(jnp.ones_like(s), MATRIX)
         modified, slope = jax.jvp(lambda s: score_mod.on_tile(s, *indices), (s,), (ones,))
         # Selecting between the product and the difference keeps them from being fused, as `in_base_two` requires.
-        log_p = jnp.where(s > HIDDEN, modified * LOG2_E, HIDDEN) - along(1, lse(), shape)
+        log_p = jnp.where(s > MASK_VALUE, modified * LOG2_E, MASK_VALUE) - along(1, lse(), shape)
         p = jnp.exp2(log_p)
         # A hidden score's slope may be NaN. For a constant slope, as ALiBi has, this test compiles to nothing.
         return p, jnp.where((jnp.abs(slope) < jnp.inf) | (p > 0), p * slope, 0.0), log_p

@@ -16,9 +16,9 @@ from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place
 from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
 from attnlab.kernels.hopper.tuning import Tuning
-from attnlab.kernels.problem import Problem, Result, crop_like
+from attnlab.kernels.interface import KernelInputs, Result, crop_like
 from attnlab.kernels.scoring import Scoring
-from attnlab.kernels.softmax import HIDDEN, LOG2_E, Sums
+from attnlab.kernels.softmax import LOG2_E, MASK_VALUE, SoftmaxState
 
 
 class Scratch(NamedTuple):
@@ -34,7 +34,7 @@ class Scratch(NamedTuple):
     turn: Ref
 
 
-def forward(problem: Problem, entropy: bool, tuning: Tuning) -> Result:
+def forward(problem: KernelInputs, entropy: bool, tuning: Tuning) -> Result:
     size, stages = tuning.key_block, tuning.forward_stages
     padded = problem.padded(TILE, size, layouts.DIM_MULTIPLE)
     (batch, queries, heads, dim), dtype = padded.q.shape, padded.q.dtype
@@ -131,7 +131,7 @@ def _compute(
         plgpu.barrier_arrive(scratch.k_free.at[slot])
         return product
 
-    def weigh(step: Array | int, s: Array, sums: Sums) -> tuple[Array, Array, Sums]:
+    def weigh(step: Array | int, s: Array, sums: SoftmaxState) -> tuple[Array, Array, SoftmaxState]:
         block = visits.first + step
         if not scoring.is_plain:
             s *= scoring.scale
@@ -145,19 +145,19 @@ def _compute(
         def hide() -> Array:
             key = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
             seen = (key >= along(0, start - block * size, shape)) & (key < along(0, end - block * size, shape))
-            return jnp.where(seen, s, HIDDEN)
+            return jnp.where(seen, s, MASK_VALUE)
 
         masked = lax.cond(layouts.needs_mask(visits, block), hide, lambda: s)
         p, fade, sums = softmax.step(sums, masked, LOG2_E * scoring.scale if scoring.is_plain else 1.0, entropy)
         return p.astype(dtype), fade, sums
 
-    def accumulate(out: Ref) -> tuple[Array, Sums]:
+    def accumulate(out: Ref) -> tuple[Array, SoftmaxState]:
         pl.when(worker == WORKERS - 1)(pass_turn)
         plgpu.barrier_wait(scratch.k_arrived.at[0])
         take_turn()
-        p, _, sums = weigh(0, scores(0), Sums.empty(plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), PER_ROW)))
+        p, _, sums = weigh(0, scores(0), SoftmaxState.empty(plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), PER_ROW)))
 
-        def advance(step: Array, carry: tuple[Array, Sums]) -> tuple[Array, Sums]:
+        def advance(step: Array, carry: tuple[Array, SoftmaxState]) -> tuple[Array, SoftmaxState]:
             p, sums = carry
             previous = lax.rem(step - 1, stages)
             plgpu.barrier_wait(scratch.v_arrived.at[previous])

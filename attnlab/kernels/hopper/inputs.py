@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from attnlab.kernels.blocks import Visits
+from attnlab.kernels.blocks import BlockRanges
 from attnlab.kernels.hopper.layouts import PER_ROW, Ref, along, load_vector
-from attnlab.kernels.problem import Problem
+from attnlab.kernels.interface import KernelInputs
 
 
 class Place(NamedTuple):
@@ -17,7 +17,7 @@ class Place(NamedTuple):
     group: Array
     tile: Array
     worker: Array
-    visits: Visits
+    visits: BlockRanges
 
 
 class Inputs(NamedTuple):
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     first_head: Ref | None
 
     @classmethod
-    def of(cls, problem: Problem, visits: Int[Array, "batch groups tiles 4"]) -> "Inputs":
+    def of(cls, problem: KernelInputs, visits: Int[Array, "batch groups tiles 4"]) -> "Inputs":
         for_score_mod: tuple[Any, Any, Any] = (None, None, None)
         if problem.scoring.score_mod is not None:
             for_score_mod = (problem.query_positions, problem.key_positions, jnp.full(1, problem.scoring.first_head))
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
 
     def place(self, head: Array, heads: int, tile: Array) -> Place:
         batch, group = lax.axis_index("batch"), lax.div(head, heads // self.start.shape[1])
-        visits = Visits(*(self.visits[batch, group, tile, i] for i in range(4)))
+        visits = BlockRanges(*(self.visits[batch, group, tile, i] for i in range(4)))
         return Place(batch, head, group, tile, lax.axis_index("worker"), visits)
 
     def score_mod_indices(

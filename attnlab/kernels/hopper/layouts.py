@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
-from attnlab.kernels.blocks import Visits
+from attnlab.kernels.blocks import BlockRanges
 
 ROWS = 64  # what one warpgroup multiplies at a time
 WORKERS = 2  # warpgroups that compute; one more loads
@@ -37,11 +37,11 @@ def load_vector(ref: Ref, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def visit_table(visits: Visits, blocks: int) -> Int[Array, "batch groups tiles 4"]:
+def visit_table(visits: BlockRanges, blocks: int) -> Int[Array, "batch groups tiles 4"]:
     """The pipelines need a step, so a tile that has nothing to visit takes one block, all masked."""
     first = jnp.minimum(visits.first, blocks - 1)
     return jnp.stack([first, jnp.maximum(visits.last, first + 1), visits.whole_first, visits.whole_last], -1)
 
 
-def needs_mask(visits: Visits, block: Int[Array, ""]) -> Bool[Array, ""]:
+def needs_mask(visits: BlockRanges, block: Int[Array, ""]) -> Bool[Array, ""]:
     return (block < visits.whole_first) | (block >= visits.whole_last)

@@ -9,10 +9,10 @@ import jax_triton
 from jaxtyping import Array
 
 from attnlab.kernels import softmax
-from attnlab.kernels.blocks import Visits, key_blocks, query_blocks
-from attnlab.kernels.problem import Gradients, Problem, Result, Upstream, crop_like
+from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop_like
 from attnlab.kernels.scoring import ScoreMod
-from attnlab.kernels.softmax import Sums
+from attnlab.kernels.softmax import SoftmaxState
 from attnlab.kernels.triton import programs
 from attnlab.kernels.triton.translation import translate
 
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
     warps: int
 
     @classmethod
-    def choose(cls, problem: Problem, forward: bool) -> "Tiles":
+    def choose(cls, problem: KernelInputs, forward: bool) -> "Tiles":
         if _width(problem) * problem.q.dtype.itemsize > 256:
             return cls(32, 16 if _width(problem) * problem.q.dtype.itemsize > 512 else 32, 4)
         if forward:
@@ -41,12 +41,12 @@ class Tiles(NamedTuple):
 class Triton:
     compute_capability: int  # such as 80
 
-    def forward(self, problem: Problem, entropy: bool) -> Result:
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
         def step(peak: Array, total: Array, moment: Array, scores: Array) -> list[Array]:
-            return jax.tree.leaves(softmax.step(Sums(peak, total, moment), scores, 1.0, entropy))
+            return jax.tree.leaves(softmax.step(SoftmaxState(peak, total, moment), scores, 1.0, entropy))
 
         def finish(peak: Array, total: Array, moment: Array, out: Array) -> tuple:
-            return softmax.finish(Sums(peak, total, moment), out, split)
+            return softmax.finish(SoftmaxState(peak, total, moment), out, split)
 
         split = not problem.scoring.is_plain
         tiles = Tiles.choose(problem, forward=True)
@@ -61,7 +61,7 @@ class Triton:
         out, lse, bits = self._launch(programs.forward, padded, tiles, visits, (), outputs, functions)
         return Result.of_leaves(crop_like(out, problem.q), [x[..., : problem.q.shape[1]] for x in (*lse, bits)])
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients:
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         tile, block, _ = tiles = Tiles.choose(problem, forward=False)
         padded = problem.padded(tile, tile, _width(problem))
         upstream = upstream.padded(tile, _width(problem))
@@ -75,7 +75,14 @@ class Triton:
         return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
 
     def _launch(
-        self, program: Any, problem: Problem, tiles: Tiles, visits: Visits, extra: tuple, like: list, functions: dict
+        self,
+        program: Any,
+        problem: KernelInputs,
+        tiles: Tiles,
+        visits: BlockRanges,
+        extra: tuple,
+        like: list,
+        functions: dict,
     ) -> list[Array]:
         """A program for each tile of each head of the first output."""
         (batch, length, heads, _), scoring = like[0].shape, problem.scoring
@@ -121,5 +128,5 @@ def translate_score_mod(score_mod: ScoreMod) -> Any:
     return translate(with_slope, _SCALAR, *[jax.ShapeDtypeStruct((), jnp.int32)] * 3)
 
 
-def _width(problem: Problem) -> int:
+def _width(problem: KernelInputs) -> int:
     return max(1 << (problem.q.shape[3] - 1).bit_length(), 16)

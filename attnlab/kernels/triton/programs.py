@@ -9,7 +9,7 @@ import triton.language as tl
 
 from attnlab.kernels import softmax
 
-HIDDEN, FLOOR, LOG2_E = map(tl.constexpr, (softmax.HIDDEN, softmax.FLOOR, softmax.LOG2_E))
+MASK_VALUE, FLOOR, LOG2_E = map(tl.constexpr, (softmax.MASK_VALUE, softmax.FLOOR, softmax.LOG2_E))
 
 
 @triton.jit
@@ -42,11 +42,11 @@ def _scores(
     if MODIFY is not None:
         head = tl.load(first_head) + head % SCORING[1]
         s, slope = MODIFY(s, head, tl.load(query_positions + at), tl.load(key_positions + lane * SIZES[1] + keys))
-        s = tl.maximum(s * LOG2_E + tl.zeros(products.shape, tl.float32), HIDDEN)  # as `softmax.in_base_two`
+        s = tl.maximum(s * LOG2_E + tl.zeros(products.shape, tl.float32), MASK_VALUE)  # as `softmax.in_base_two`
     else:
         s *= LOG2_E
     if MASKED:
-        s = tl.where((keys >= tl.load(start + at)) & (keys < tl.load(end + at)), s, HIDDEN)
+        s = tl.where((keys >= tl.load(start + at)) & (keys < tl.load(end + at)), s, MASK_VALUE)
     return s, slope
 
 

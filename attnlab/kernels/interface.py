@@ -13,7 +13,7 @@ from attnlab.kernels.scoring import Scoring
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class KernelInputs:
     """One span attention. The heads form `groups` equal runs, each with its own spans and positions."""
 
     q: Float[Array, "batch queries heads dim"]
@@ -26,7 +26,7 @@ class Problem:
     scoring: Scoring
     reach: int | None = dataclasses.field(default=None, metadata={"static": True})  # a hint: the longest span
 
-    def padded(self, queries: int, keys: int, dim: int = 1) -> "Problem":
+    def padded(self, queries: int, keys: int, dim: int = 1) -> "KernelInputs":
         """The same problem with each size raised to a multiple. Added queries see nothing; added keys go unseen."""
         return dataclasses.replace(
             self,
@@ -71,7 +71,7 @@ class Result(NamedTuple):
         return cls(out, lse[0] if len(lse) == 1 else SplitLse(*lse), entropy)
 
 
-class Upstream(NamedTuple):
+class Cotangents(NamedTuple):
     """What a backward pass needs from the whole pattern, of which its problem may be one part."""
 
     d_out: Float[Array, "batch queries heads dim"]
@@ -89,13 +89,13 @@ class Upstream(NamedTuple):
         """To sum gradients in. They seem to depend on `delta`, or XLA would make every layer's at once."""
         return jnp.full(shape, self.delta[0, 0, 0] == jnp.inf, jnp.float32)
 
-    def folded(self, like_queries: Callable[[Array], Array], like_lse: Callable[[Array], Array]) -> "Upstream":
+    def folded(self, like_queries: Callable[[Array], Array], like_lse: Callable[[Array], Array]) -> "Cotangents":
         """With each array rearranged by the function for its shape."""
         lse, delta, d_entropy = jax.tree.map(like_lse, (self.lse, self.delta, self.d_entropy))
         out, d_out = jax.tree.map(like_queries, (self.out, self.d_out))
-        return Upstream(d_out, lse, delta, out, d_entropy)
+        return Cotangents(d_out, lse, delta, out, d_entropy)
 
-    def padded(self, queries: int, dim: int = 1) -> "Upstream":
+    def padded(self, queries: int, dim: int = 1) -> "Cotangents":
         """For our own kernels, which do not read `out`."""
         return self._replace(out=None).folded(
             lambda x: pad_to_multiples(x, 1, queries, 1, dim), lambda x: pad_to_multiples(x, 1, 1, queries)
@@ -110,9 +110,9 @@ class Gradients(NamedTuple):
 
 
 class Kernel(Protocol):
-    def forward(self, problem: Problem, entropy: bool) -> Result: ...
+    def forward(self, problem: KernelInputs, entropy: bool) -> Result: ...
 
-    def backward(self, problem: Problem, upstream: Upstream) -> Gradients: ...
+    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients: ...
 
 
 def pad_to_multiples(x: Array, *multiples: int) -> Array:

@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from attnlab.errors import InputError
-from attnlab.pictures import head_grid, to_pixels
+from attnlab.plots import head_grid, to_pixels
 from attnlab.sharding.hosts import is_leader
 from attnlab.storage.runs import Run, replace_text
 
@@ -50,7 +50,7 @@ class Events(contextlib.AbstractContextManager):
             self._writer.close()
 
 
-class Records(Events):
+class MetricsWriter(Events):
     """Drops whatever an earlier process wrote after `step`, so that each step appears once."""
 
     def __init__(self, run: Run, step: int, config: str | None) -> None:

@@ -14,7 +14,7 @@ from attnlab.attention.patterns import Causal, Full, Pattern, TopK, Window
 from attnlab.attention.streaming import Rotate, SinkPositions, ViewpointScoring, has_bias_by_query, with_cache_positions
 from attnlab.checking import conform
 from attnlab.errors import InputError
-from attnlab.kernels.problem import Result
+from attnlab.kernels.interface import Result
 from attnlab.kernels.scoring import RelativeBias, ScoreFunction, Scoring, static
 
 
@@ -27,14 +27,14 @@ class StandardMask(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Call:
+class AttentionInputs:
     q: Float[Array, "batch queries heads dim"]
     k: Float[Array, "batch keys kv_heads dim"]
     v: Float[Array, "batch keys kv_heads dim"]
     queries: Queries
     parts: tuple[Part, ...]
     scoring: Scoring
-    keep: int | None = static()  # top-k's k
+    top_k: int | None = static()  # if set, each query attends to only this many keys: those that score highest
     known_offset: int | None = static()  # the first query's position, unless that is traced
     packed: bool = static(default=False)  # whether it was given segment ids
     mask: StandardMask | None = static(default=None)  # set if the spans are exactly this mask within documents
@@ -62,7 +62,7 @@ class Call:
         """How many keys each query sees."""
         spans = (part.rows(self.queries.position) for part in self.parts)
         count = jnp.stack([stop - first for first, stop in spans]).sum(axis=0)
-        return count if self.keep is None else jnp.minimum(count, self.keep)
+        return count if self.top_k is None else jnp.minimum(count, self.top_k)
 
 
 def prepare(
@@ -75,7 +75,7 @@ def prepare(
     query_segment_ids: Int[Array, "batch queries"] | None = None,
     query_offset: Int[Array, ""] | int | None = None,
     **options: Any,
-) -> Call:
+) -> AttentionInputs:
     """The call for the arguments of `attend`. The other options are those of `assemble`."""
     q, k, v = (jnp.asarray(x) for x in (q, k, v))
     arguments.check_tensors(q, k, v)
@@ -125,7 +125,7 @@ def assemble(
     sink_positions: SinkPositions = "text",
     rotate: Rotate | None = None,
     **unknown: Any,
-) -> Call:
+) -> AttentionInputs:
     """The call for queries that have been located among so many keys. A cache holds those keys by itself."""
     arguments.refuse_options("attend", unknown, _OPTIONS)
     batch, length, heads, dim = q.shape
@@ -149,7 +149,7 @@ def assemble(
     parts = tuple(map(padding.zero_unseen_memory, parts))
     if conform(sink_positions, SinkPositions, "sink_positions") == "cache":
         parts = tuple(with_cache_positions(part, q, queries, rotate) for part in parts)
-    return Call(q, k, v, queries, parts, scoring, keep=top_k, known_offset=None)
+    return AttentionInputs(q, k, v, queries, parts, scoring, top_k=top_k, known_offset=None)
 
 
 _OPTIONS = [*arguments.keywords_of(prepare), *arguments.keywords_of(assemble)]
