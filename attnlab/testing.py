@@ -28,9 +28,8 @@ from attnlab.models.build import abstract_model, build_model
 from attnlab.models.cached import Padded
 from attnlab.models.config import Model
 from attnlab.models.context import Context
-from attnlab.models.positions import Learned, Sinusoidal
+from attnlab.models.mixers.base import LayerMixer, ModelSpec
 from attnlab.models.transformer import Transformer
-from attnlab.models.variants import LayerAttention, Perceiver
 from attnlab.models.weights import weights_of
 
 type PlainMask = Callable[[Int[np.ndarray, "queries 1"], Int[np.ndarray, "keys"]], Bool[np.ndarray, "queries keys"]]
@@ -73,7 +72,7 @@ def check_pattern(
         require_close(actual, expected, tolerance, f"The {name} differs from the reference's")
 
 
-def check_attention(attention: LayerAttention | Perceiver, *, length: int = 96, **settings: Any) -> None:
+def check_attention(attention: LayerMixer | ModelSpec, *, length: int = 96, **settings: Any) -> None:
     """Runs the checks below on a small model with this pattern or layer. `settings` are `Model`'s."""
     small: dict[str, Any] = {"layers": 2, "width": 32, "heads": 2, "vocab_size": 64, "max_length": length}
     small["dtype"] = "float32"  # on every device, so that rounding hides no fault
@@ -134,7 +133,7 @@ def check_cache(model: Transformer, length: int = 96) -> None:
     Two prompts of unequal length are read in two chunks, and then the rest a token at a time.
     """
     config = model.config
-    if not cached.has_cache(model) or isinstance(config.attention, Perceiver):  # a Perceiver has no layer of a user's
+    if not cached.has_cache(model) or config.traits.max_outputs:
         return
     tokens = np.random.default_rng(0).integers(model.vocabulary.size, size=(2, length))
     text = Padded(jnp.asarray(tokens), jnp.array([[0], [length // 7 | 1]]))
@@ -168,7 +167,7 @@ def check_sinks_stream(model: Transformer, length: int = 96) -> None:
 
     That fails if a layer's queries were not rotated by the function that `Attention.attend` turns them back with.
     """
-    if isinstance(model.config.layer(0).positions, Learned | Sinusoidal):  # these make no two queries equal
+    if model.add_positions.acts_on_embeddings():  # these make no two queries equal
         return
 
     def last_two_queries(call: AttentionInputs, stats: Stats) -> list[Array]:

@@ -53,7 +53,7 @@ def uncached_logits(model, lengths, steps):
         source = np.stack([np.pad(each, (0, 9 - len(each)), constant_values=-1) for each in SOURCES])
         options = {"source": source.clip(0), "source_segment_ids": 1 * (source >= 0), "segment_ids": TOKENS * 0 + 1}
     if isinstance(model.config.attention, Perceiver):  # its first latent stays where the prompt put it
-        firsts = [max(length - cached.prompt_latents(model), 0) for length in lengths]
+        firsts = [max(length - model.prompt_outputs, 0) for length in lengths]
         read = jax.jit(lambda model, row, first: model(row[None], first_latent=first)[0], static_argnums=2)
         rows = zip(TOKENS, lengths, firsts, strict=False)
         return np.stack(

@@ -81,7 +81,7 @@ def test_perceiver_reads_its_prompt_again_when_its_latents_are_full():
 
 def test_long_prompts_are_read_in_chunks():
     model, prompt = randomised(small(layers=1)), np.random.default_rng(0).integers(20, size=2100)
-    assert Layout.of(model, [2100], 1).chunks == 3
+    assert Layout.of(model, [2100], 1).prefill_chunks == 3
     assert new_ids(model, [prompt], 1)[0, 0] == jax.jit(lambda model: model(prompt[None]))(model)[0, -1].argmax()
 
 

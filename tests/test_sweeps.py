@@ -118,7 +118,7 @@ def sweep(project, workdir, *flags):
     blank = np.zeros((1, 1, 3), np.uint8)
     with (
         mock.patch("attnlab.evaluation.maps.MapDrawer.__call__", return_value=blank),
-        mock.patch("attnlab.training.metrics_writer.Records.entropy_picture"),
+        mock.patch("attnlab.training.metrics_writer.MetricsWriter.entropy_picture"),
         mock.patch.object(jobs, "LocalQueue", InThisProcess),
         mock.patch.object(console, "print") as log,
     ):

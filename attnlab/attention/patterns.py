@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 
@@ -31,6 +31,8 @@ class Full:
 @dataclasses.dataclass(frozen=True)
 class Causal:
     """The query's own key and all before it."""
+
+    causal: ClassVar[bool] = True
 
     def parts(self, queries: Queries) -> Sequence[Part]:
         return [Part(queries.document_start, queries.position + 1)]
@@ -103,6 +105,11 @@ class Prefix:
     def __post_init__(self) -> None:
         check_types(self)
         require_at_least(0, self, "length")
+
+    @property
+    def unscored_prefix(self) -> int:
+        """How many of a document's first positions see their own target. A decoder does not score them."""
+        return max(self.length - 1, 0)
 
     def parts(self, queries: Queries) -> Sequence[Part]:
         first = queries.document_start

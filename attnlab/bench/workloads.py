@@ -15,9 +15,9 @@ from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.patterns import Causal, Dilated, Pattern, Prefix, Strided, TopK, Window
 from attnlab.models.config import Model
 from attnlab.models.context import Context
-from attnlab.models.linformer import LinformerAttention
+from attnlab.models.mixers.linformer import Linformer, LinformerAttention
+from attnlab.models.mixers.perceiver import Perceiver
 from attnlab.models.positions import NoPositions
-from attnlab.models.variants import Linformer, Perceiver
 
 type Variant = Pattern | Linformer | Perceiver
 

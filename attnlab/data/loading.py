@@ -14,8 +14,7 @@ from attnlab.data.sources import Data
 from attnlab.data.synthetic import Task, TaskRows
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
-from attnlab.models.config import Model, as_tuple
-from attnlab.models.variants import Linformer, Perceiver
+from attnlab.models.config import Model
 
 type Text = Corpus | Pairs | None  # None where a task makes the rows
 
@@ -42,7 +41,7 @@ class Objective:
 
     def stride(self, model: Model) -> int:
         """How many targets a decoder's row scores."""
-        most = min(model.attention.latents, self.seq_len) if isinstance(model.attention, Perceiver) else self.seq_len
+        most = min(model.traits.max_outputs or self.seq_len, self.seq_len)
         if self.scored is not None and model.shape != "decoder":
             raise InputError(f"A stride, or SCORED, applies to decoders alone, and this is an {model.shape}.")
         if self.scored is not None and not 1 <= self.scored <= most:
@@ -67,8 +66,8 @@ class Objective:
             assert self.task is not None
             return TaskRows(self.task, tokenizer, self.seq_len, self.stride(model), 2**20 if training else 512)
         if isinstance(text, Pairs):
-            limited = any(isinstance(spec, Linformer) for spec in as_tuple(model.encoder_attention))
-            return Translations(text, end_id, self.seq_len, model.max_documents if limited else self.seq_len)
+            is_limited = model.encoder().traits.limits_documents or model.traits.limits_documents
+            return Translations(text, end_id, self.seq_len, model.max_documents if is_limited else self.seq_len)
         if model.shape == "encoder":
             return MaskedTokens(text, tokenizer, self.seq_len, model.max_documents, self.masked_share)
         return NextTokens(text, self.seq_len, self.stride(model), training, end_id)

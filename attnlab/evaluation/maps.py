@@ -26,7 +26,7 @@ from attnlab.evaluation.losses import read_batch
 from attnlab.kernels.scoring import static
 from attnlab.kernels.tiling import Indices
 from attnlab.models.config import Model
-from attnlab.models.variants import Perceiver
+from attnlab.models.mixers.perceiver import Perceiver
 from attnlab.plots import to_pixels
 from attnlab.sharding.placement import replicated
 

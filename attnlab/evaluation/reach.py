@@ -11,7 +11,8 @@ from attnlab.attention.observing import histogram, reduce_weights
 from attnlab.errors import InputError
 from attnlab.kernels.tiling import Indices
 from attnlab.models.config import Model
-from attnlab.models.variants import Linformer, Perceiver
+from attnlab.models.mixers.linformer import Linformer
+from attnlab.models.mixers.perceiver import Perceiver
 
 FIRST_KEYS = (1, 16)
 BY_DISTANCE = ("mean_distance", "distance_profile")

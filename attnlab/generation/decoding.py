@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ from attnlab.generation.sampling import Sampling
 from attnlab.models import cached
 from attnlab.models.cached import Cache, Padded
 from attnlab.models.transformer import Transformer
-from attnlab.models.weights import Weights, by_path, constant_paths, nested, weights_of
+from attnlab.models.weights import Weights, by_path, nested, weights_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
+    """The settings that the compiled loop depends on."""
+
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     stop_ids: tuple[int, ...] = ()
     vocabulary: int | None = None  # only ids below this are chosen
@@ -35,11 +37,18 @@ class Decoding:
 
 
 class Progress(NamedTuple):
-    tokens: Int[Array, "batch round"]  # token n lies in column n % round
-    length: Int[Array, ""]
-    live: Bool[Array, "batch"]
-    finite: Bool[Array, ""]
+    """What the decoding loop carries beside the cache."""
+
+    tokens: Int[Array, "batch columns"]  # the new tokens since the last prefill. Token n lies in column n % columns
+    length: Int[Array, ""]  # the number of new tokens so far
+    is_live: Bool[Array, "batch"]  # False once a row has had a stop token
+    is_finite: Bool[Array, ""]  # False once any logit has been NaN or infinitely large
     seed: Int[Array, ""]
+
+    @classmethod
+    def start(cls, batch: int, columns: int, seed: int) -> "Progress":
+        no_tokens = np.zeros((batch, columns), np.int32)
+        return cls(*jax.device_put((no_tokens, 0, np.ones(batch, bool), True, seed)))
 
 
 def generate_ids(
@@ -52,42 +61,60 @@ def generate_ids(
     seed: int = 0,
     burst: int | None = None,
 ) -> Iterator[Int[np.ndarray, "batch new"]]:
-    """The new tokens, at most `burst` at a time, until every row has had a stop token. What follows one is junk."""
-    config, layout = model.config, Layout.of(model, list(map(len, prompts)), tokens)
+    """Yields the new tokens, at most `burst` at a time, until there are `tokens` or every row has had a stop token.
+
+    A row that has stopped goes on while others are live, so the caller must drop what follows its stop token.
+    """
+    layout = Layout.of(model, [len(prompt) for prompt in prompts], tokens)
     if decoding.cache != "plain" and not cached.has_cache(model):
-        raise InputError(f"The cache {decoding.cache!r} needs every attention layer to set cacheable = True.")
-    source, texts = None, np.concatenate([*prompts, *(sources or ())])
-    if not 0 <= texts.min() <= texts.max() < model.vocabulary.size:
         raise InputError(
-            f"Token ids run from {texts.min()} to {texts.max()}; the vocabulary has {model.vocabulary.size}."
+            f"The cache {decoding.cache!r} needs every layer and position encoding to set cacheable = True."
         )
-    if sources is not None:
-        longest = max(map(len, sources))
-        source = pad_left(sources, max(min(rounded(longest), config.max_length), longest))
-    # Matrices are cast once here, where the layers would cast them for every token.
-    weights: Any = by_path(weights_of(model))
-    for path in weights.keys() - constant_paths(model):  # a layer's fixed tables keep their types
-        if weights[path].ndim > 1:
-            weights[path] = weights[path].astype(config.dtype)
-    weights = nested(weights)
-    structure, batch, done = nnx.graphdef(model), len(prompts), 0
-    progress = Progress(
-        *jax.device_put((np.zeros((batch, layout.round), np.int32), 0, np.ones(batch, bool), True, seed))
-    )
-    cache, on_host = None, jax.device_get(progress)
-    while done < tokens and on_host.live.any():
-        if first := done % layout.round:
-            until = min(done + (burst or tokens), done - first + layout.round, tokens)
-            cache, progress = _decode(structure, decoding, weights, cache, progress, until)
-        else:
-            prompts = [np.append(*pair) for pair in zip(prompts, on_host.tokens, strict=True)] if done else prompts
-            padded = pad_left(prompts, layout.width)
+    model.vocabulary.require_known(np.concatenate([*prompts, *(sources or ())]))
+    source = None if sources is None else _padded_sources(sources, model.config.max_length)
+    structure = nnx.graphdef(model)
+    weights = _weights_for_decoding(model)
+
+    cache = None
+    progress = Progress.start(len(prompts), layout.tokens_per_prefill, seed)
+    on_host = jax.device_get(progress)
+    done = 0
+    while done < tokens and on_host.is_live.any():
+        column = done % layout.tokens_per_prefill
+        if column == 0:
+            if done:
+                prompts = [np.append(prompt, new) for prompt, new in zip(prompts, on_host.tokens, strict=True)]
+            padded = pad_left(prompts, layout.prompt_length)
             cache, progress = _prefill(structure, decoding, layout, weights, padded, source, progress)
+        else:
+            next_prefill = done - column + layout.tokens_per_prefill
+            until = min(done + (burst or tokens), next_prefill, tokens)
+            cache, progress = _decode(structure, decoding, weights, cache, progress, until)
         on_host = jax.device_get(progress)
-        if not on_host.finite:
+        if not on_host.is_finite:
             raise InputError("The model's logits are not finite. It may have diverged in training.")
-        yield on_host.tokens[:, first : first + on_host.length - done]
+        yield on_host.tokens[:, column : column + on_host.length - done]
         done = int(on_host.length)
+
+
+def _padded_sources(sources: Sequence[Ids], max_length: int) -> Padded:
+    """Their length is rounded up, but not past the end of a learned table."""
+    longest = max(map(len, sources))
+    return pad_left(sources, max(min(rounded(longest), max_length), longest))
+
+
+def _weights_for_decoding(model: Transformer) -> Weights:
+    """The weights, with each matrix cast once where its layer would otherwise cast it for every token.
+
+    A user's other weights keep their types, since a decay rate, for example, may need float32.
+    """
+    weights = by_path(weights_of(model))
+    dtypes = {path: module.dtype for path, module in nnx.iter_modules(model) if isinstance(module, nnx.Linear)}
+    dtypes["vocabulary",] = model.config.dtype
+    for path, values in weights.items():
+        if dtype := dtypes.get(path[:-1]):
+            weights[path] = values.astype(dtype) if values.ndim > 1 else values
+    return nested(weights)
 
 
 @jax.jit(static_argnums=(0, 1, 2))
@@ -100,31 +127,40 @@ def _prefill(
     source: Padded | None,
     progress: Progress,
 ) -> tuple[Cache | None, Progress]:
-    room = CacheSpec(prompts.padding, layout.capacity, decoding.cache)
-    cache, logits = cached.prefill(nnx.merge(structure, weights), prompts, room, layout.chunks, source)
-    return cache, _choose(decoding, logits, progress)
+    """Reads the prompts, and chooses one token."""
+    spec = CacheSpec(prompts.padding, layout.capacity, decoding.cache)
+    cache, logits = cached.prefill(nnx.merge(structure, weights), prompts, spec, layout.prefill_chunks, source)
+    return cache, _choose_token(decoding, logits, progress)
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)
 def _decode(
     structure: nnx.GraphDef, decoding: Decoding, weights: Weights, cache: Cache, progress: Progress, until: int
 ) -> tuple[Cache, Progress]:
+    """Chooses tokens until there are `until` of them, or no row is live."""
     model = nnx.merge(structure, weights)
 
-    def advance(state: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
-        cache, progress = state
-        last = progress.tokens[:, (progress.length - 1) % progress.tokens.shape[1], None]
-        cache, hidden = cached.extend(model, cache, last)
-        return cache, _choose(decoding, cached.last_logits(model, hidden), progress)
+    def goes_on(carry: tuple[Cache, Progress]) -> Bool[Array, ""]:
+        _, progress = carry
+        return (progress.length < until) & progress.is_live.any()
 
-    return lax.while_loop(lambda state: (state[1].length < until) & state[1].live.any(), advance, (cache, progress))
+    def decode_step(carry: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
+        cache, progress = carry
+        last_token = progress.tokens[:, (progress.length - 1) % progress.tokens.shape[1], None]
+        cache, hidden = cached.extend(model, cache, last_token)
+        return cache, _choose_token(decoding, cached.last_logits(model, hidden), progress)
+
+    return lax.while_loop(goes_on, decode_step, (cache, progress))
 
 
-def _choose(decoding: Decoding, logits: Float[Array, "batch vocabulary"], progress: Progress) -> Progress:
-    tokens, length, live, finite, seed = progress
-    key = jax.random.fold_in(jax.random.key(seed), length)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(logits)))
-    chosen = jax.vmap(decoding.sampling)(logits[:, : decoding.vocabulary], keys)
-    live &= ~jnp.isin(chosen, jnp.array(decoding.stop_ids, jnp.int32))
-    finite &= jnp.isfinite(logits[:, : decoding.vocabulary].max(axis=1)).all()  # one NaN makes the maximum NaN
-    return Progress(tokens.at[:, length % tokens.shape[1]].set(chosen), length + 1, live, finite, seed)
+def _choose_token(decoding: Decoding, logits: Float[Array, "batch vocabulary"], progress: Progress) -> Progress:
+    logits = logits[:, : decoding.vocabulary]
+    step_key = jax.random.fold_in(jax.random.key(progress.seed), progress.length)
+    row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(len(logits)))
+    chosen = jax.vmap(decoding.sampling)(logits, row_keys)
+    return progress._replace(
+        tokens=progress.tokens.at[:, progress.length % progress.tokens.shape[1]].set(chosen),
+        length=progress.length + 1,
+        is_live=progress.is_live & ~jnp.isin(chosen, jnp.array(decoding.stop_ids, jnp.int32)),
+        is_finite=progress.is_finite & jnp.isfinite(logits.max(axis=1)).all(),  # one NaN makes the maximum NaN
+    )

@@ -14,7 +14,7 @@ from attnlab.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """Applied in this order. With none of them set, or a temperature of 0, the likeliest token is taken."""
+    """How a token is drawn. The settings apply in this order. With none set, or a temperature of 0, it is greedy."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -44,7 +44,8 @@ class Sampling:
 def _nucleus_floor(p: Float[Array, "vocabulary"], mass: float) -> Float[Array, ""]:
     """The least probability among the fewest tokens that hold `mass`.
 
-    Found a bit at a time, since positive floats order as their bits do, and a sort would cost more than a layer.
+    Positive floats are ordered as their bits are, so a binary search finds it one bit at a time. Sorting the
+    vocabulary would cost more than a whole layer does.
     """
 
     def settle_bit(index: Array, bits: Array) -> Array:

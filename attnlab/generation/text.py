@@ -16,7 +16,7 @@ from attnlab.generation.sampling import Sampling
 from attnlab.models.transformer import Transformer
 
 DEFAULT_TOKENS = 100
-_BURST = 4  # tokens between looks at the text
+_BURST = 4  # the tokens decoded at a time, where the text is streamed or searched for a stop text
 
 
 @overload
@@ -47,7 +47,7 @@ def generate(
     """
     batch = [prompts] if isinstance(prompts, str) else prompts
     bursts = list(_bursts(model, tokenizer, batch, tokens, False, **options)) if len(batch) else []
-    texts = list(map("".join, zip(*bursts, strict=True)))
+    texts = ["".join(pieces) for pieces in zip(*bursts, strict=True)]
     return texts[0] if isinstance(prompts, str) else texts
 
 
@@ -70,6 +70,7 @@ def _bursts(
     cache: CacheKind = "plain",
     **sampling: Any,
 ) -> Iterator[list[str]]:
+    """Yields the new text of every row, each time that some tokens have been decoded."""
     stops = [stop] if isinstance(stop, str | int) else stop
     if model.config.shape == "encoder":
         raise InputError("An encoder fills in masked tokens, and cannot continue a text.")
@@ -77,16 +78,18 @@ def _bursts(
         raise InputError(
             f"Need 1 or more tokens, a seed from 0 to 2**31 - 1 and no empty stop, not {tokens, seed, stop}."
         )
-    ids, sources = [_encode(model, tokenizer, prompt) for prompt in prompts], None
-    if model.config.shape == "encoder_decoder":
-        ids, sources = [np.array([tokenizer.start_id])] * len(ids), ids
+    ids = [_encode(model, tokenizer, prompt) for prompt in prompts]
+    sources = None
+    if model.config.shape == "encoder_decoder":  # the encoder reads the prompts, and the decoder starts from nothing
+        sources = ids
+        ids = [np.array([tokenizer.start_id])] * len(sources)
     tokens = tokens or max(min(DEFAULT_TOKENS, room_after(model.config, max(map(len, ids)))), 1)
     stop_texts = [each for each in stops if isinstance(each, str)]
     stop_ids = (*tokenizer.stop_ids, *(int(each) for each in stops if not isinstance(each, str)))
     known = [*vars(Sampling()), "seed", "stop", "cache"]
     refuse_options("Generation", sampling.keys() - known, known)
     decoding = Decoding(Sampling(**sampling), stop_ids, tokenizer.vocab_size, cache)
-    rows = [_Row(tokenizer, each, stop_ids, stop_texts) for each in ids]
+    rows = [_Detokenizer(tokenizer, each, stop_ids, stop_texts) for each in ids]
     burst = _BURST if streaming or stop_texts else None
     for new in generate_ids(model, ids, tokens, decoding, sources=sources, seed=seed, burst=burst):
         yield [row.add(each.tolist()) for row, each in zip(rows, new, strict=True)]
@@ -107,42 +110,62 @@ def _encode(model: Transformer, tokenizer: Tokenizer, prompt: str | Ids) -> Ids:
     return np.asarray(prompt)
 
 
-class _Row:
-    """One sequence's text so far. It holds back what later tokens may change, and whatever may become a stop text."""
+class _Detokenizer:
+    """Turns one row's new tokens into text as they come.
+
+    It holds back the text that later tokens may still change, and any that may be the beginning of a stop text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stop_ids: Sequence[int], stop_texts: Sequence[str]) -> None:
-        self.tokenizer, self.stop_ids, self.stop_texts = tokenizer, stop_ids, stop_texts
-        # Many decoders drop a text's leading space, so new tokens are decoded after the token before them.
-        self.context = list(islice(filter(self._is_text, map(int, reversed(prompt))), 1))
-        if self.context and self.context[0] in tokenizer.fallback_ids:
-            self.context = tokenizer.encode("a").tolist()  # the last byte of a character would spoil the bytes after it
-        self.waiting: list[int] = []
-        self.held = ""
+        self.tokenizer = tokenizer
+        self.stop_ids = stop_ids
+        self.stop_texts = stop_texts
+        # Many decoders drop a text's leading space, so new tokens are decoded together with the token before them.
+        self.previous = list(islice(filter(self._is_text, map(int, reversed(prompt))), 1))
+        if self.previous and self.previous[0] in tokenizer.fallback_ids:
+            self.previous = tokenizer.encode("a").tolist()  # a character's last byte would spoil the bytes after it
+        self.undecoded: list[int] = []
+        self.held_text = ""
         self.ended = False
 
-    def _is_text(self, token: int) -> bool:
-        return token < self.tokenizer.vocab_size and token not in self.tokenizer.special_ids
-
     def add(self, ids: Iterable[int], last: bool = False) -> str:
+        """The text that has become certain with these tokens. `last` says that no more will come."""
         if self.ended:
             return ""
         for token in ids:
-            if last := token in self.stop_ids:
+            if token in self.stop_ids:
+                last = True
                 break
             if self._is_text(token):
-                self.waiting.append(token)
+                self.undecoded.append(token)
+        new_text = self._decode(last)
+        if new_text is None:
+            return ""
+
+        text = self.held_text + new_text
+        stop_places = [text.find(stop) for stop in self.stop_texts if stop in text]
+        self.ended = last or bool(stop_places)
+        end = min(stop_places, default=len(text)) if self.ended else len(text) - self._begun_stop_length(text)
+        self.held_text = text[end:]
+        return text[:end]
+
+    def _decode(self, last: bool) -> str | None:
+        """The text of the undecoded tokens, or None if later tokens may still change it."""
         # Byte fallback decodes a run of bytes as a whole: one bad byte makes replacement characters of them all.
-        if not last and (not self.waiting or self.waiting[-1] in self.tokenizer.fallback_ids):
-            return ""
-        new = self.tokenizer.decode(self.context + self.waiting)[len(self.tokenizer.decode(self.context)) :]
-        if not last and new.endswith("\ufffd"):  # this may be the first part of a character
-            return ""
-        self.context = self.waiting[-1:]
-        self.waiting = []
-        text = self.held + new
-        found = [text.find(each) for each in self.stop_texts if each in text]
-        self.ended = last or bool(found)
-        begun = (n for each in self.stop_texts for n in range(1, len(each)) if text.endswith(each[:n]))
-        cut = min(found, default=len(text)) if self.ended else len(text) - max(begun, default=0)
-        self.held = text[cut:]
-        return text[:cut]
+        if not last and (not self.undecoded or self.undecoded[-1] in self.tokenizer.fallback_ids):
+            return None
+        known_length = len(self.tokenizer.decode(self.previous))
+        text = self.tokenizer.decode(self.previous + self.undecoded)[known_length:]
+        if not last and text.endswith("\ufffd"):  # this may be the first part of a character
+            return None
+        self.previous = self.undecoded[-1:]
+        self.undecoded = []
+        return text
+
+    def _begun_stop_length(self, text: str) -> int:
+        """The length of the longest end of the text with which a stop text begins."""
+        lengths = (n for stop in self.stop_texts for n in range(1, len(stop)) if text.endswith(stop[:n]))
+        return max(lengths, default=0)
+
+    def _is_text(self, token: int) -> bool:
+        return token < self.tokenizer.vocab_size and token not in self.tokenizer.special_ids

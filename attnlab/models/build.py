@@ -1,22 +1,23 @@
-"""From a description to a model."""
+"""Builds a model from its description."""
 
 import jax
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
 from attnlab.models.config import Model
-from attnlab.models.perceiver import PerceiverAR, PerceiverIO
+from attnlab.models.mixers.base import ModelSpec
 from attnlab.models.transformer import EncoderDecoder, Transformer
-from attnlab.models.variants import Perceiver
 
 
 def build_model(config: Model, seed: int | PRNGKeyArray = 0) -> Transformer:
-    kind: type[Transformer] = Transformer
+    """The Flax module, with fresh weights."""
+    config = config.with_dtype()
+    rngs = nnx.Rngs(seed)
+    if isinstance(config.attention, ModelSpec):
+        return config.attention.build(config, rngs=rngs)
     if config.shape == "encoder_decoder":
-        kind = EncoderDecoder
-    elif isinstance(config.attention, Perceiver):
-        kind = PerceiverAR if config.shape == "decoder" else PerceiverIO
-    return kind(config.with_dtype(), rngs=nnx.Rngs(seed))
+        return EncoderDecoder(config, rngs=rngs)
+    return Transformer(config, rngs=rngs)
 
 
 def abstract_model(config: Model) -> Transformer:

@@ -1,29 +1,32 @@
-"""Reads a sequence piece by piece, with a cache of keys and values."""
+"""Reads a sequence piece by piece, as generation does, while each token mixer carries its decoding state."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.cache.layers import CacheSpec, LayerCache
 from attnlab.errors import InputError
-from attnlab.models.attention import Attention
-from attnlab.models.context import Context
+from attnlab.models.context import Context, StateSlot
 from attnlab.models.layers import logits
-from attnlab.models.perceiver import PerceiverAR
+from attnlab.models.mixers.base import Mixer, is_cacheable
+from attnlab.models.positions import PositionEncoding
 from attnlab.models.transformer import EncoderDecoder, Transformer
-from attnlab.models.variants import Perceiver
 
 type Tokens = Int[Array, "batch length"]
 type Hidden = Float[Array, "batch outputs width"]
 
 
 class Cache(NamedTuple):
-    layers: list[LayerCache]
-    cross: list[LayerCache] | None = None  # an encoder-decoder's source
+    """All that a model keeps of the tokens that it has read."""
+
+    layers: list[Any]  # each mixer's decoding state
+    length: Int[Array, ""]  # the tokens read so far, with the padding
+    padding: Int[Array, "batch 1"]  # the tokens of padding before each sequence
+    cross: list[LayerCache] | None = None  # in an encoder-decoder, each layer's keys and values of the source
 
 
 class Padded(NamedTuple):
@@ -38,73 +41,78 @@ class Padded(NamedTuple):
 
 
 def has_cache(model: Transformer) -> bool:
-    """A user's layer may mix tokens in ways that no cache knows of, so it must say that it does not."""
-    return all(vars(type(block.attention)).get("cacheable") for block in model.stack.blocks)
+    """Whether every mixer and position encoding of the decoder says that it can be given only the new tokens."""
+    mixers = [block.attention for block in model.stack.blocks]
+    inner_modules = (module for _, module in nnx.iter_modules(model.stack))
+    encodings = [model.add_positions, *(module for module in inner_modules if isinstance(module, PositionEncoding))]
+    return all(map(is_cacheable, [*mixers, *encodings]))
 
 
-def prompt_latents(model: Transformer) -> int:
-    """Perceiver AR gives a prompt half of its latents, and keeps the others for new tokens."""
-    return min(math.ceil(cast(Perceiver, model.config.attention).latents / 2), model.config.max_length)
-
-
-def new_cache(model: Transformer, room: CacheSpec, prompt_length: int = 0, source: Padded | None = None) -> Cache:
-    """`prompt_length`, with its padding, tells Perceiver AR where its latents begin."""
-    rooms = [room] * model.config.layers
-    if isinstance(model, PerceiverAR):
-        padding = jnp.maximum(room.padding - (prompt_length - prompt_latents(model)), 0)
-        rooms[1:] = [CacheSpec(padding, cast(Perceiver, model.config.attention).latents, room.kind)] * (len(rooms) - 1)
-    layers = [cast(Attention, block.attention).new_cache(r) for block, r in zip(model.stack.blocks, rooms, strict=True)]
-    if not isinstance(model, EncoderDecoder):
-        return Cache(layers)
-    assert source is not None
-    length = source.tokens.shape[1]
-    encoded = model.encode(source.tokens, Context.of(length, source.segment_ids)).hidden
-    crossing = (cast(Attention, block.cross_attention) for block in model.stack.blocks)
-    return Cache(layers, [layer.cache_of(encoded, CacheSpec(source.padding, length, room.kind)) for layer in crossing])
+def new_cache(model: Transformer, spec: CacheSpec, prompt_length: int = 0, source: Padded | None = None) -> Cache:
+    """The cache before any token is read. `prompt_length` counts the padding too."""
+    layer_specs = model.cache_specs(spec, prompt_length)
+    states = [_init_state(block.attention, each) for block, each in zip(model.stack.blocks, layer_specs, strict=True)]
+    cache = Cache(states, jnp.int32(0), spec.padding)
+    if source is None:
+        return cache
+    source_length = source.tokens.shape[1]
+    encoded, _ = cast(EncoderDecoder, model).encode(source.tokens, Context.of(source_length, source.segment_ids))
+    source_spec = CacheSpec(source.padding, source_length, spec.kind)
+    cross = [block.cross_attention.init_cross_state(encoded, source_spec) for block in model.stack.blocks]
+    return cache._replace(cross=cross)
 
 
 def extend(model: Transformer, cache: Cache, tokens: Tokens) -> tuple[Cache, Hidden]:
-    """Reads the next tokens. Past the cache's capacity, the result is NaN."""
-    layers = list(map(dataclasses.replace, cache.layers))  # the layers write to these copies
-    length, x = tokens.shape[1], model.vocabulary.embed(tokens)
-    positions = jnp.maximum(layers[0].length + jnp.arange(length) - layers[0].padding, 0)
-    context = Context(None, positions, positions, cache=layers)
-    if isinstance(model, EncoderDecoder):
-        crossing = dataclasses.replace(
-            context, source=x[:, :0], cache=list(map(dataclasses.replace, cache.cross or ()))
-        )
-        output = model.decode(x, context, crossing)
-    elif isinstance(model, PerceiverAR):
-        output = model.transform(x, context, None, first_latent=max(length - prompt_latents(model), 0))
+    """Reads the next tokens. Past the capacity of a KV cache, the result is NaN."""
+    count = tokens.shape[1]
+    positions = cache.length + jnp.arange(count) - cache.padding  # negative in the padding
+    segment_ids = (positions >= 0).astype(jnp.int32)
+    positions = jnp.maximum(positions, 0)
+    slots = [StateSlot(state) for state in cache.layers]
+    context = Context(segment_ids, positions, positions, state_slot=slots)
+    x = model.vocabulary.embed(tokens)
+    if cache.cross is None:
+        hidden = model.transform_next(x, context).hidden
     else:
-        output = model.transform(x, context, None)
-    for block, layer in zip(model.stack.blocks, layers, strict=True):
-        if layer.calls != 1:
-            raise InputError(
-                f"{type(block.attention).__name__} sets cacheable = True, so it must call self.attend once, "
-                f"and it does so {layer.calls} times."
-            )
-        layer.calls = 0
-    return Cache(layers, cache.cross), output.hidden
+        no_new_source = x[:, :0]
+        cross_slots = [StateSlot(state) for state in cache.cross]
+        cross_context = dataclasses.replace(context, source=no_new_source, state_slot=cross_slots)
+        hidden, _ = cast(EncoderDecoder, model).decode(x, context, cross_context)
+    return cache._replace(layers=[slot.state for slot in slots], length=cache.length + count), hidden
 
 
 def prefill(
-    model: Transformer, prompts: Padded, room: CacheSpec, chunks: int = 1, source: Padded | None = None
+    model: Transformer, prompts: Padded, spec: CacheSpec, chunks: int = 1, source: Padded | None = None
 ) -> tuple[Cache | None, Float[Array, "batch vocabulary"]]:
     """A cache that holds the prompts, if the model can have one, and the next token's logits."""
     if not has_cache(model):
-        options: Any = {} if source is None else {"source": source.tokens, "source_segment_ids": source.segment_ids}
-        return None, last_logits(model, model.read(prompts.tokens, prompts.segment_ids, **options).hidden)
+        return None, last_logits(model, read_whole(model, prompts, source))
 
-    def read(cache: Cache, chunk: Tokens) -> tuple[Cache, Hidden]:
+    def read_chunk(cache: Cache, chunk: Tokens) -> tuple[Cache, Hidden]:
         cache, hidden = extend(model, cache, chunk)
         return cache, hidden[:, -1:]
 
     batch, length = prompts.tokens.shape
-    cache = new_cache(model, room, length, source)
-    cache, hidden = lax.scan(read, cache, prompts.tokens.reshape(batch, chunks, -1).swapaxes(0, 1))
-    return cache, last_logits(model, hidden[-1])
+    token_chunks = prompts.tokens.reshape(batch, chunks, -1).swapaxes(0, 1)
+    cache, last_of_each_chunk = lax.scan(read_chunk, new_cache(model, spec, length, source), token_chunks)
+    return cache, last_logits(model, last_of_each_chunk[-1])
+
+
+def read_whole(model: Transformer, text: Padded, source: Padded | None = None) -> Hidden:
+    """Reads padded sequences without a cache."""
+    options: Any = {} if source is None else {"source": source.tokens, "source_segment_ids": source.segment_ids}
+    return model.read(text.tokens, text.segment_ids, **options).hidden
 
 
 def last_logits(model: Transformer, hidden: Hidden) -> Float[Array, "batch vocabulary"]:
     return logits(hidden[:, -1], model.vocabulary.output_table)
+
+
+def _init_state(mixer: Any, spec: CacheSpec) -> Any:
+    for method in ("init_state", "extend"):
+        if getattr(type(mixer), method, None) in (None, getattr(Mixer, method)):
+            raise InputError(
+                f"{type(mixer).__name__} has no {method}. To be read a piece at a time, a layer needs both "
+                "init_state and extend, which a subclass of attnlab.Attention inherits."
+            )
+    return mixer.init_state(spec)

@@ -2,25 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import math
 from typing import Any, Literal
 
-import jax
-import numpy as np
 from flax import nnx
 
 from attnlab.attention.backends import BackendName
 from attnlab.attention.devices import current_device
-from attnlab.attention.documents import Queries
-from attnlab.attention.patterns import Causal, Full, Pattern, Prefix
+from attnlab.attention.patterns import Causal, Full
 from attnlab.checking import check_types, kept_by_run
 from attnlab.errors import InputError, require_at_least
-from attnlab.models.positions import Alibi, Learned, Positions, Rope, Sinusoidal
-from attnlab.models.variants import LayerAttention, Linformer, Lora, Perceiver, Projection
+from attnlab.models.lora import Lora, Projection
+from attnlab.models.mixers.base import LayerMixer, ModelSpec, Traits
+from attnlab.models.mixers.traits import require_direction, traits_of
+from attnlab.models.positions import PositionEncoding, Positions, Rope
+from attnlab.models.positions.base import encoding_class
 
-COMPUTE_SETTINGS = ("backend", "remat", "mlp_chunk")  # they say how a model is computed, and not what it computes
+# These settings say how a model is computed, and do not change what it computes.
+COMPUTE_SETTINGS = ("backend", "remat", "mlp_chunk")
 
-_BIASED = {
+_BIASED_PROJECTIONS = {
     "qkv": ("query", "key", "value"),
     "attention": ("query", "key", "value", "output"),
     "mlp": ("gate", "up", "down"),
@@ -29,10 +30,10 @@ _BIASED = {
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """`attention` and `positions` may be tuples, which repeat through the layers."""
+    """The settings of a model. `attention` and `positions` may be tuples, which repeat through the layers."""
 
     shape: Literal["decoder", "encoder", "encoder_decoder"] = "decoder"
-    attention: Perceiver | LayerAttention | tuple[LayerAttention, ...] | None = None  # None: dense
+    attention: LayerMixer | ModelSpec | tuple[LayerMixer, ...] | None = None  # the token mixer. None: dense attention
     positions: Positions | tuple[Positions, ...] = dataclasses.field(default_factory=Rope)
     layers: int = 4
     width: int = 128
@@ -43,10 +44,10 @@ class Model:
     vocab_size: int | None = None  # None: the tokenizer's
     max_length: int = 256  # of learned positions, and of an encoder's Linformer or Perceiver
     max_documents: int = 4  # in one row of an encoder's batch
-    encoder_attention: LayerAttention | tuple[LayerAttention, ...] | None = None  # of an encoder-decoder
+    encoder_attention: LayerMixer | tuple[LayerMixer, ...] | None = None  # of an encoder-decoder
     encoder_layers: int | None = None  # None: as many as layers
     norm: Literal["rms", "layer"] = "rms"
-    norm_first: bool = True  # False: after the residual sum
+    norm_first: bool = True  # True: pre-norm. False: post-norm, after the residual sum
     norm_epsilon: float = 1e-5
     activation: Literal["swiglu", "gelu"] = "swiglu"
     bias: bool | Literal["qkv", "attention", "mlp"] = False  # of all projections, or of only these
@@ -62,11 +63,15 @@ class Model:
 
     def __post_init__(self) -> None:
         check_types(self)
-        sizes = ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "vocab_size", "encoder_layers")
-        require_at_least(1, self, *sizes, "max_length", "max_documents", "mlp_chunk")
-        require_at_least(1e-30, self, "norm_epsilon")
-        if reason := next(self._obstacles(), None):
-            raise InputError(reason)
+        self._check_sizes()
+        self._check_mixers()
+        self._check_positions()
+        if self.shape == "encoder_decoder":
+            self.encoder()  # constructing its description checks it
+        elif self.encoder_attention is not None or self.encoder_layers is not None:
+            raise InputError(
+                f"Model.encoder_attention and encoder_layers belong to an encoder-decoder, not this {self.shape}."
+            )
 
     @property
     def key_heads(self) -> int:
@@ -78,82 +83,109 @@ class Model:
 
     @property
     def hidden_width(self) -> int:
-        return self.mlp_width or (4 * self.width if self.activation == "gelu" else -(-self.width // 12) * 32)
+        """The width inside the MLP."""
+        if self.mlp_width:
+            return self.mlp_width
+        if self.activation == "gelu":
+            return 4 * self.width
+        # SwiGLU has three matrices where GELU has two, so it gets 8/3 of the width, rounded up to a multiple of 32.
+        return 32 * math.ceil(self.width / 12)
+
+    @property
+    def traits(self) -> Traits:
+        """The traits of all its token mixers together. In an encoder-decoder, they are the decoder's."""
+        return Traits.combined([traits_of(each, self) for each in as_tuple(self.attention)])
 
     @property
     def unscored_prefix(self) -> int:
         """How many of a document's first positions see their own target, and so must not be scored."""
-        lengths = [spec.length - 1 for spec in _patterns(self.attention) if isinstance(spec, Prefix)]
-        return 0 if self.shape == "encoder" else max([0, *lengths])
+        return 0 if self.shape == "encoder" else self.traits.unscored_prefix
+
+    @property
+    def encodings(self) -> list[type[PositionEncoding]]:
+        """The class of each entry in `positions`."""
+        return [encoding_class(each) for each in as_tuple(self.positions)]
 
     def with_dtype(self) -> "Model":
         """With the type that "auto" stands for here: bfloat16 on an accelerator that has it, and otherwise float32."""
         if self.dtype != "auto":
             return self
         # A CPU may trace a model that names an accelerator's backend, as a sweep does to check its arms.
-        is_narrow = current_device().has_bfloat16 or self.backend not in ("auto", "xla", "reference")
-        return dataclasses.replace(self, dtype="bfloat16" if is_narrow else "float32")
+        names_accelerator = self.backend not in ("auto", "xla", "reference")
+        has_bfloat16 = current_device().has_bfloat16 or names_accelerator
+        return dataclasses.replace(self, dtype="bfloat16" if has_bfloat16 else "float32")
 
     def has_bias(self, projection: Projection) -> bool:
-        return projection in _BIASED[self.bias] if isinstance(self.bias, str) else self.bias
+        return projection in _BIASED_PROJECTIONS[self.bias] if isinstance(self.bias, str) else self.bias
 
     def encoder(self) -> "Model":
-        """The first half of an encoder-decoder."""
-        layers, attention = self.encoder_layers or self.layers, self.encoder_attention
-        changes: dict[str, Any] = {"encoder_attention": None, "encoder_layers": None}
-        return dataclasses.replace(self, shape="encoder", attention=attention, layers=layers, **changes)
+        """The description of an encoder-decoder's encoder."""
+        return dataclasses.replace(
+            self,
+            shape="encoder",
+            attention=self.encoder_attention,
+            layers=self.encoder_layers or self.layers,
+            encoder_attention=None,
+            encoder_layers=None,
+        )
 
     def layer(self, index: int) -> "Model":
-        """This description, with the one attention and position encoding of that layer."""
-        attention: Any = _cycled(self.attention, index)
-        if attention is None or isinstance(attention, Perceiver):
+        """This description, with only the token mixer and the position encoding of that layer."""
+        attention = _cycled(self.attention, index)
+        if attention is None or isinstance(attention, ModelSpec):
             attention = Full() if self.shape == "encoder" else Causal()
         return dataclasses.replace(self, attention=attention, positions=_cycled(self.positions, index))
 
-    def _obstacles(self) -> Iterator[str]:
-        attention, positions = as_tuple(self.attention), as_tuple(self.positions)
+    def require_length(self, length: int, limited: str) -> None:
+        """Refuses a sequence that is longer than `max_length`, at which the things named in `limited` end."""
+        if length > self.max_length:
+            raise InputError(
+                f"{limited} end at Model.max_length, {self.max_length}, so a length of {length} is unsupported."
+            )
+
+    def _check_sizes(self) -> None:
+        require_at_least(1, self, "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "vocab_size")
+        require_at_least(1, self, "encoder_layers", "max_length", "max_documents", "mlp_chunk")
+        require_at_least(1e-30, self, "norm_epsilon")
         if self.head_dim is None and self.width % self.heads:
-            yield f"Model.heads ({self.heads}) must divide Model.width ({self.width}), unless Model.head_dim is set."
-        for spec in attention:
-            kind = spec.func if isinstance(spec, functools.partial) else spec
-            if callable(spec) and not (isinstance(kind, type) and issubclass(kind, nnx.Module)):
-                name = getattr(kind, "__name__", repr(kind))
-                yield f"Model.attention: {name} is no Flax layer. If it is a pattern, call it: {name}()."
+            raise InputError(
+                f"Model.heads ({self.heads}) must divide Model.width ({self.width}), unless Model.head_dim is set."
+            )
         if self.heads % self.key_heads:
-            yield f"Model.kv_heads ({self.kv_heads}) must divide Model.heads ({self.heads})."
+            raise InputError(f"Model.kv_heads ({self.kv_heads}) must divide Model.heads ({self.heads}).")
         if self.lora and "gate" in self.lora.targets and self.activation != "swiglu":
-            yield "Lora.targets has 'gate', and only a SwiGLU model has that projection."
+            raise InputError("Lora.targets has 'gate', and only a SwiGLU model has that projection.")
         if not 0 <= self.dropout < 1:
-            yield f"Model.dropout must be at least 0 and less than 1, not {self.dropout}."
-        for name, entries in (("attention", attention), ("positions", positions)):
-            if not 1 <= len(entries) <= self.layers:
-                yield f"Model.{name} lists {len(entries)} layers, but Model.layers is {self.layers}."
-        if len(positions) > 1 and any(isinstance(each, Learned | Sinusoidal) for each in positions):
-            yield "Learned and sinusoidal positions are added to the embeddings, so they cannot differ by layer."
-        if self.head_width % 2 and any(isinstance(each, Rope) for each in positions):
-            yield f"RoPE rotates pairs of channels, so the head width must be even, not {self.head_width}."
-        if self.shape == "encoder_decoder":
-            if isinstance(self.attention, Perceiver):
-                yield "Perceiver serves a decoder or an encoder, not an encoder-decoder."
-            self.encoder()
-        elif self.encoder_attention is not None or self.encoder_layers is not None:
-            yield f"Model.encoder_attention and encoder_layers belong to an encoder-decoder, not this {self.shape}."
-        yield from self._encoder_obstacles() if self.shape == "encoder" else self._decoder_obstacles()
+            raise InputError(f"Model.dropout must be at least 0 and less than 1, not {self.dropout}.")
+        for name in ("attention", "positions"):
+            count = len(as_tuple(getattr(self, name)))
+            if not 1 <= count <= self.layers:
+                raise InputError(f"Model.{name} lists {count} layers, but Model.layers is {self.layers}.")
 
-    def _encoder_obstacles(self) -> Iterator[str]:
-        has_alibi = any(isinstance(each, Alibi) for each in as_tuple(self.positions))
-        if isinstance(self.attention, Perceiver) and self.layers < 2:
-            yield "Perceiver IO needs Model.layers of 2 or more: one reads the input and one writes the output."
-        for spec in _patterns(self.attention):
-            if isinstance(spec, Causal) or getattr(spec, "causal", False) is True:
-                yield f"{spec} hides the text on the right, which an encoder needs. Use Full(), or causal=False."
-            if has_alibi and isinstance(spec, Linformer | Perceiver):
-                yield f"ALiBi needs distances, and the rows of an encoder's {type(spec).__name__} lie at none."
+    def _check_mixers(self) -> None:
+        for description in as_tuple(self.attention):
+            kind = description.func if isinstance(description, functools.partial) else description
+            name = getattr(kind, "__name__", repr(kind))
+            if callable(description) and not _is_subclass(kind, nnx.Module):
+                raise InputError(f"Model.attention: {name} is no Flax layer. If it is a pattern, call it: {name}().")
+            if _is_subclass(kind, PositionEncoding):
+                raise InputError(f"Model.attention: {name} is a position encoding, which belongs in Model.positions.")
+            require_direction(description, self)
 
-    def _decoder_obstacles(self) -> Iterator[str]:
-        for spec in _patterns(self.attention):
-            if not isinstance(spec, Prefix) and _looks_ahead(spec, self.max_length):
-                yield f"{spec} lets a decoder see the tokens that it must predict. Use a causal form, or an encoder."
+    def _check_positions(self) -> None:
+        for kind in self.encodings:
+            name = getattr(kind, "__name__", repr(kind))
+            if not _is_subclass(kind, PositionEncoding):
+                raise InputError(
+                    f"Model.positions: {name} is no subclass of attnlab.PositionEncoding. "
+                    f"If it is a description, as Rope is, call it: {name}()."
+                )
+            if kind.serves_whole_model() and len(self.encodings) > 1:
+                raise InputError(
+                    "Positions that are added to the embeddings, as learned and sinusoidal ones are, or that are "
+                    "shared by all layers, cannot differ by layer."
+                )
+            kind.check(self)
 
 
 def as_tuple[T](value: T | tuple[T, ...]) -> tuple[T, ...]:
@@ -161,24 +193,9 @@ def as_tuple[T](value: T | tuple[T, ...]) -> tuple[T, ...]:
 
 
 def _cycled(value: Any, index: int) -> Any:
-    return as_tuple(value)[index % len(as_tuple(value))]
+    entries = as_tuple(value)
+    return entries[index % len(entries)]
 
 
-def _patterns(attention: Any) -> Iterator[Any]:
-    """Each layer's description, or for a user's layer the arguments that it is given."""
-    for spec in as_tuple(attention):
-        yield from spec.keywords.values() if isinstance(spec, functools.partial) else (spec,)
-
-
-def _looks_ahead(pattern: Any, length: int) -> bool:
-    if isinstance(pattern, type) or not isinstance(pattern, Pattern):
-        return isinstance(pattern, Linformer) and not pattern.causal
-    position = np.arange(length, dtype=np.int32)[None]
-    queries: Any = Queries(position, np.zeros_like(position), np.full_like(position, length))  # type: ignore[arg-type]
-    with jax.ensure_compile_time_eval():
-        parts = [part for part in pattern.parts(queries) if part.memory is None]
-    for part in parts:
-        after = np.maximum(np.asarray(part.start), position + 1)
-        if np.any(after + (position - after) % part.step < np.minimum(np.asarray(part.end), length)):
-            return True
-    return False
+def _is_subclass(kind: Any, base: type) -> bool:
+    return isinstance(kind, type) and issubclass(kind, base)

@@ -1,12 +1,12 @@
-"""What an attention layer knows of its sequences, beside their vectors."""
+"""What a token mixer knows about its sequences, beside their vectors."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attnlab.attention.attend import Stats
 from attnlab.attention.documents import positions_in_documents
@@ -15,21 +15,43 @@ from attnlab.errors import InputError
 from attnlab.kernels.scoring import static
 
 type Probe = Callable[[AttentionInputs, Stats], Any]
+"""A pure function that is shown each attention call. What it returns becomes that call's `Stats.observed`."""
+
+
+@dataclasses.dataclass
+class StateSlot:
+    """Holds one mixer's decoding state during a pass through the model. The pass replaces it with the next state."""
+
+    state: Any
+
+
+class DocumentSlots(NamedTuple):
+    """The documents of each row, numbered for a layer that keeps something for each document."""
+
+    slots: Int[Array, "batch keys"] | None  # each token's document from 1, and 0 for padding. None: one document
+    count: int  # the most that a row may hold
+    # A factor for the layer's output. Traced code cannot raise, so it is NaN in a row with too many documents.
+    validity: Float[Array, "#batch 1 1"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """Positions count from each document's start. `segment_ids` of None means one document."""
+    """The second argument of a mixer. In self-attention, the queries and the keys are the same tokens."""
 
+    # A run of equal ids is a document, and 0 is padding. None: each row is one document.
     segment_ids: Int[Array, "batch keys"] | None
-    positions: Int[Array, "#batch keys"]
+    positions: Int[Array, "#batch keys"]  # counted from the start of each document
     query_positions: Int[Array, "#batch queries"]
-    query_segment_ids: Int[Array, "batch queries"] | None = None
-    source: Float[Array, "batch keys width"] | None = None  # gives the keys and values, if the layer's input does not
-    probe: Probe | None = static(default=None)  # its result is returned as Stats.observed
-    cache: Any = None  # in generation: a stack's list of caches, and for a layer its own
-    per_query_entropy: bool = static(default=True)  # False: at most each head's mean is read, so cuDNN may serve
+    query_segment_ids: Int[Array, "batch queries"] | None = None  # given only in cross-attention
+    source: Float[Array, "batch keys width"] | None = None  # gives the keys and values, if the mixer's input does not
+    input: Float[Array, "batch queries width"] | None = None  # the mixer's own input, for methods such as `mix`
+    key: PRNGKeyArray | None = None  # this layer's random key, which is given only in training
+    probe: Probe | None = static(default=None)
+    per_query_entropy: bool = static(default=True)  # False: only each head's mean is read, so cuDNN may serve
+    heads: int | None = static(default=None)  # the query heads of the call that asks an encoding for its options
+    cache: Any = None  # in generation, the `LayerCache` that `Attention.attend` reads and extends
+    state_slot: StateSlot | Sequence[StateSlot] | None = None  # in generation: a layer's slot, or a stack's slots
 
     @classmethod
     def of(
@@ -39,19 +61,26 @@ class Context:
         probe: Probe | None = None,
         per_query_entropy: bool = True,
     ) -> "Context":
-        """For self-attention."""
+        """The context for self-attention within a sequence of that length."""
         positions = jnp.arange(length)[None] if segment_ids is None else positions_in_documents(segment_ids)
         return cls(segment_ids, positions, positions, probe=probe, per_query_entropy=per_query_entropy)
 
-    def over(self, segment_ids: Int[Array, "batch length"] | None, positions: Int[Array, "#batch length"]) -> "Context":
-        """For self-attention among other tokens, such as latents, in the same pass."""
+    @property
+    def is_real(self) -> Bool[Array, "#batch queries"]:
+        """False where the mixer's input is padding."""
+        segment_ids = self.segment_ids if self.query_segment_ids is None else self.query_segment_ids
+        if segment_ids is None:
+            return jnp.ones_like(self.query_positions, bool)
+        return segment_ids[:, -self.query_positions.shape[1] :] != 0
+
+    def among(
+        self, segment_ids: Int[Array, "batch length"] | None, positions: Int[Array, "#batch length"]
+    ) -> "Context":
+        """The context for self-attention among other tokens, such as latents, in the same pass."""
         return dataclasses.replace(self, segment_ids=segment_ids, positions=positions, query_positions=positions)
 
-    def of_layer(self, index: int) -> "Context":
-        return self if self.cache is None else dataclasses.replace(self, cache=self.cache[index])
-
-    def reading(self, other: "Context", source: Float[Array, "batch keys width"]) -> "Context":
-        """For cross-attention from this sequence to another. Documents pair up by their ids."""
+    def attending_to(self, other: "Context", source: Float[Array, "batch keys width"]) -> "Context":
+        """The context for cross-attention from this sequence to another. Documents pair up by their ids."""
         if (self.segment_ids is None) != (other.segment_ids is None):
             raise InputError("Cross-attention needs segment ids for both sequences, or for neither.")
         return dataclasses.replace(
@@ -62,13 +91,19 @@ class Context:
             source=source,
         )
 
-    def document_slots(self, limit: int) -> tuple[Int[Array, "batch keys"] | None, int, Float[Array, "#batch 1 1"]]:
-        """For layers with state per document: each token's slot from 1 (0 for padding), the number of slots, and a
-        factor for the output. That is NaN where a row has too many documents, since traced code cannot raise."""
+    def of_layer(self, index: int | Array) -> "Context":
+        """A stack's context as one of its layers gets it, with only that layer's decoding state."""
+        if not isinstance(self.state_slot, Sequence):
+            return self
+        return dataclasses.replace(self, state_slot=self.state_slot[index])
+
+    def document_slots(self, limit: int) -> DocumentSlots:
+        """Numbers each row's documents, of which there may be `limit`."""
         if self.segment_ids is None:
-            return None, 1, jnp.ones((1, 1, 1))
-        real = self.segment_ids != 0
-        slots = jnp.cumsum(real & (self.positions == 0), axis=1) * real
+            return DocumentSlots(None, 1, jnp.ones((1, 1, 1)))
+        is_real = self.segment_ids != 0
+        slots = jnp.cumsum(is_real & (self.positions == 0), axis=1) * is_real
         if not isinstance(slots, jax.core.Tracer) and slots.max() > limit:
             raise InputError(f"A row holds {slots.max()} documents, and Model.max_documents is {limit}.")
-        return slots, limit, jnp.where(slots.max(axis=1) > limit, jnp.nan, 1.0)[:, None, None]
+        validity = jnp.where(slots.max(axis=1) > limit, jnp.nan, 1.0)
+        return DocumentSlots(slots, limit, validity[:, None, None])

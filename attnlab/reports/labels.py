@@ -2,7 +2,7 @@
 
 from attnlab.data.tokenizers import Ids, Tokenizer
 from attnlab.models.config import Model
-from attnlab.models.variants import Linformer
+from attnlab.models.mixers.linformer import Linformer
 
 _LONGEST_RUN = 12  # of tokens that are text only together
 

@@ -17,7 +17,7 @@ from attnlab.evaluation import maps
 from attnlab.evaluation.links import strongest
 from attnlab.evaluation.translation import translate
 from attnlab.models.config import Model
-from attnlab.models.perceiver import PerceiverAR
+from attnlab.models.mixers.perceiver import PerceiverAR
 from attnlab.models.transformer import EncoderDecoder, Transformer
 from attnlab.reports.labels import summary_labels, token_labels
 from attnlab.reports.page import WEIGHT_BITS, Page, pack, render

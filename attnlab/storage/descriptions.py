@@ -17,17 +17,20 @@ from attnlab.data.loading import Objective
 from attnlab.data.sources import Data
 from attnlab.data.synthetic import Task
 from attnlab.errors import InputError
-from attnlab.models import positions, variants
+from attnlab.models import positions
 from attnlab.models.config import Model
+from attnlab.models.lora import Lora
+from attnlab.models.mixers.linformer import Linformer
+from attnlab.models.mixers.perceiver import Perceiver
 from attnlab.plugins import Plugin
 
 BUILT_IN: dict[str, type] = {
     kind.__name__: kind
     for kind in (
-        *(Model, Data, Objective, variants.Linformer, variants.Perceiver, variants.Lora),
+        *(Model, Data, Objective, Linformer, Perceiver, Lora),
         *(patterns.Full, patterns.Causal, patterns.Window, patterns.Strided),
         *(patterns.Dilated, patterns.Prefix, patterns.TopK),
-        *typing.get_args(positions.Positions),
+        *(positions.Rope, positions.Sinusoidal, positions.Learned, positions.Alibi, positions.NoPositions),
         *typing.get_args(Task),
         *(positions.LinearScaling, positions.YarnScaling, positions.Llama3Scaling),
     )
