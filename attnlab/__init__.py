@@ -31,6 +31,7 @@ _MODULES = {
         "YarnScaling",
         "Llama3Scaling",
     ),
+    "models.stacking": ("stack_layers",),
     "models.transformer": ("Transformer",),
     "data.loading": ("Objective",),
     "data.sources": ("Data",),

@@ -144,7 +144,7 @@ def test_a_stop_token_ends_its_own_row_and_all_of_them_the_loop(model):
 def test_text_is_the_same_however_its_tokens_arrive(seed):
     rng = np.random.default_rng(seed)
     whole, stops = "".join(rng.choice(list("ab日é\n"), 40)), ["a日", "bb\n"][: seed % 3]
-    row = text._Row(BYTES, BYTES.encode("日本"), (256,), stops)
+    row = text._Detokenizer(BYTES, BYTES.encode("日本"), (256,), stops)
     bursts = np.split(BYTES.encode(whole), np.sort(rng.integers(60, size=30)))
     found = "".join([*(row.add(each.tolist()) for each in bursts), row.add([], last=True)])
     assert found == whole[: min((whole.find(each) for each in stops if each in whole), default=None)]
@@ -159,7 +159,7 @@ def test_text_is_the_same_however_its_tokens_arrive(seed):
         ({}, {"top_p": 1.5}, "top-p"),
         ({}, {"temperature": float("nan")}, "temperature"),
         ({}, {"cache": "fp9"}, "Did you mean fp8"),
-        ({"attention": Smeared}, {"cache": "fp8"}, "needs every attention layer to set cacheable"),
+        ({"attention": Smeared}, {"cache": "fp8"}, "needs every layer and position encoding to set cacheable"),
         ({"attention": AttendsTwice}, {}, "must call self.attend once, and it does so 2 times"),
         ({}, {"prompts": [[300]]}, "vocabulary has 257"),
         ({"attention": attnlab.TopK(2)}, {"cache": "host"}, "a block at a time"),
@@ -176,8 +176,8 @@ def test_what_cannot_be_generated_is_refused(settings, arguments, cause):
 
 def test_a_nan_among_the_logits_is_refused_and_never_chosen():
     progress = decoding.Progress(np.zeros((1, 4), np.int32), 0, np.ones(1, bool), True, 0)
-    choose = jax.jit(decoding._choose, static_argnums=0)
-    assert [choose(Decoding(), np.array([[1, x, 2]]), progress).finite for x in (0, np.nan)] == [True, False]
+    choose = jax.jit(decoding._choose_token, static_argnums=0)
+    assert [choose(Decoding(), np.array([[1, x, 2]]), progress).is_finite for x in (0, np.nan)] == [True, False]
 
 
 def test_the_command_takes_a_batch_and_a_file(model, tmp_path, capsys):

@@ -42,6 +42,7 @@ class Padded(NamedTuple):
 
 def has_cache(model: Transformer) -> bool:
     """Whether every mixer and position encoding of the decoder says that it can be given only the new tokens."""
+    model.require_unstacked("Generation")
     mixers = [block.attention for block in model.stack.blocks]
     inner_modules = (module for _, module in nnx.iter_modules(model.stack))
     encodings = [model.add_positions, *(module for module in inner_modules if isinstance(module, PositionEncoding))]

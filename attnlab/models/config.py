@@ -19,7 +19,9 @@ from attnlab.models.positions import PositionEncoding, Positions, Rope
 from attnlab.models.positions.base import encoding_class
 
 # These settings say how a model is computed, and do not change what it computes.
-COMPUTE_SETTINGS = ("backend", "remat", "mlp_chunk")
+COMPUTE_SETTINGS = ("backend", "remat", "mlp_chunk", "scan_layers")
+
+MAX_UNROLLED_LAYERS = 12  # up to this depth, compiling each layer by itself costs only seconds
 
 _BIASED_PROJECTIONS = {
     "qkv": ("query", "key", "value"),
@@ -56,6 +58,7 @@ class Model:
     dtype: Literal["auto", "float32", "bfloat16"] = kept_by_run("auto")  # of the computation; weights are float32
     remat: bool | Literal["full"] = False  # True keeps attention's output, and "full" only each block's input
     mlp_chunk: int | None = None  # the most tokens that an MLP takes at a time on one device
+    scan_layers: bool | Literal["auto"] = "auto"  # "auto": in a model of more than MAX_UNROLLED_LAYERS layers
     backend: BackendName = "auto"
     lora: Lora | None = None
     # How far a query is from a window's sinks: as counted within the cache, as in StreamingLLM, or in the text.
@@ -104,7 +107,15 @@ class Model:
     @property
     def encodings(self) -> list[type[PositionEncoding]]:
         """The class of each entry in `positions`."""
-        return [encoding_class(each) for each in as_tuple(self.positions)]
+        positions: tuple[Any, ...] = as_tuple(self.positions)
+        return [encoding_class(each) for each in positions]
+
+    @property
+    def scans_layers(self) -> bool:
+        """Whether training and evaluation stack the layers that repeat, and scan over them."""
+        if self.scan_layers != "auto":
+            return self.scan_layers
+        return max(self.layers, self.encoder_layers or 0) > MAX_UNROLLED_LAYERS
 
     def with_dtype(self) -> "Model":
         """With the type that "auto" stands for here: bfloat16 on an accelerator that has it, and otherwise float32."""

@@ -29,7 +29,7 @@ class DocumentSlots(NamedTuple):
     """The documents of each row, numbered for a layer that keeps something for each document."""
 
     slots: Int[Array, "batch keys"] | None  # each token's document from 1, and 0 for padding. None: one document
-    count: int  # the most that a row may hold
+    slot_count: int  # the most documents that a row may hold
     # A factor for the layer's output. Traced code cannot raise, so it is NaN in a row with too many documents.
     validity: Float[Array, "#batch 1 1"]
 
@@ -91,7 +91,7 @@ class Context:
             source=source,
         )
 
-    def of_layer(self, index: int | Array) -> "Context":
+    def of_layer(self, index: int) -> "Context":
         """A stack's context as one of its layers gets it, with only that layer's decoding state."""
         if not isinstance(self.state_slot, Sequence):
             return self

@@ -12,7 +12,7 @@ from attnlab.attention.attend import Stats
 from attnlab.attention.cache.layers import CacheSpec
 from attnlab.attention.documents import as_int32, checked_ids
 from attnlab.errors import InputError
-from attnlab.models.blocks import Activations, BlockReports
+from attnlab.models.blocks import Activations, Block, BlockReports
 from attnlab.models.config import Model
 from attnlab.models.context import Context, Probe
 from attnlab.models.layers import Vocabulary, checked_tokens, dropout, logits, subkey
@@ -111,6 +111,11 @@ class Transformer(nnx.Module):
         layer, _, _ = name.partition("/")
         return self.sites()[layer]
 
+    def require_unstacked(self, purpose: str) -> None:
+        """Refuses a model that `stack_layers` has converted, for a purpose that needs each layer's own weights."""
+        if any(isinstance(module, Stack) and module.repeats for module in vars(self).values()):
+            raise InputError(f"{purpose} needs the model itself, and not the copy that stack_layers made of it.")
+
     @property
     def prompt_outputs(self) -> int | None:
         """If `Traits.max_outputs` is set, how many of those positions a prompt takes. New tokens fill the others."""
@@ -183,10 +188,11 @@ class EncoderDecoder(Transformer):
         return self.stack(x, context, cross_context, key=key)
 
     def sites(self) -> dict[str, Site]:
+        cross_attentions = (block.cross_attention for block in _blocks_of(self.stack))
         return _named_by_stack(
             encoder=_sites_of(self.encoder, "source"),
             decoder=_sites_of(self.stack, "target"),
-            cross=(Site(block.cross_attention, "target", "source", has_distances=False) for block in self.stack.blocks),
+            cross=(Site(layer, "target", "source", has_distances=False) for layer in cross_attentions),
         )
 
 
@@ -205,7 +211,11 @@ def _model_wide_encoding(stack: Stack, rngs: nnx.Rngs) -> PositionEncoding:
 
 
 def _sites_of(stack: Stack, axis: Axis) -> list[Site]:
-    return [Site(block.attention, axis, axis, block.config.traits.has_distances) for block in stack.blocks]
+    return [Site(block.attention, axis, axis, block.config.traits.has_distances) for block in _blocks_of(stack)]
+
+
+def _blocks_of(stack: Stack) -> list[Block]:
+    return [stack.block_like(index) for index in range(stack.config.layers)]
 
 
 def _numbered[T](prefix: str, values: Iterable[T]) -> dict[str, T]:

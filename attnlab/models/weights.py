@@ -12,7 +12,7 @@ type Weights = dict[str, Any]
 type WeightPath = tuple[str | int, ...]
 
 
-def weights_of(model: nnx.Module) -> Weights:
+def weights_of(model: Any) -> Weights:
     return nnx.to_pure_dict(nnx.state(model))
 
 

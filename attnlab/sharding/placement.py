@@ -13,16 +13,19 @@ from attnlab.sharding.mesh import BATCH, CONTEXT, FSDP, TENSOR
 
 type Axes = tuple[str, ...]
 
-_STORED = (FSDP, CONTEXT)  # weights rest in pieces over these, and are gathered for use
-_WIDENING, _NARROWING = (_STORED, (TENSOR,)), ((TENSOR,), _STORED)
+_STORAGE_AXES = (FSDP, CONTEXT)  # weights are stored in pieces over these axes, and are gathered for use
+# For each matrix, the axes that split its rows and its columns. As in Megatron-LM, the tensor axis splits the columns of
+# a projection that reads the residual stream, and the rows of one that writes to it.
+_COLUMN_PARALLEL = (_STORAGE_AXES, (TENSOR,))
+_ROW_PARALLEL = ((TENSOR,), _STORAGE_AXES)
 _MATRICES: dict[str, tuple[Axes, Axes]] = {
-    **dict.fromkeys(("query", "key", "value", "gate", "up"), _WIDENING),
-    **dict.fromkeys(("output", "down", "embedding", "unembedding"), _NARROWING),
+    **dict.fromkeys(("query", "key", "value", "gate", "up"), _COLUMN_PARALLEL),
+    **dict.fromkeys(("output", "down", "embedding", "unembedding"), _ROW_PARALLEL),
 }
 
 
 def dividing(mesh: Mesh | AbstractMesh, size: int, axes: Axes) -> Axes | None:
-    """As many of `axes`, from the first on, as the mesh has and `size` splits over."""
+    """As many of `axes`, from the first on, as the mesh has and `size` can be split over. None if there are none."""
     axes = tuple(axis for axis in axes if mesh.shape.get(axis, 1) > 1)
     while size % ways(mesh, axes):
         axes = axes[:-1]
@@ -30,25 +33,33 @@ def dividing(mesh: Mesh | AbstractMesh, size: int, axes: Axes) -> Axes | None:
 
 
 def ways(mesh: Mesh | AbstractMesh, axes: Axes | str | None) -> int:
-    return math.prod(mesh.shape[axis] for axis in ((axes,) if isinstance(axes, str) else axes or ()))
+    """The number of pieces into which those axes split a dimension."""
+    names = (axes,) if isinstance(axes, str) else axes or ()
+    return math.prod(mesh.shape[name] for name in names)
 
 
 def spec_for(mesh: Mesh | AbstractMesh, shape: Sequence[int], wanted: Sequence[Axes]) -> PartitionSpec:
+    """Splits each leading dimension over as many of its `wanted` axes as divide it."""
     return PartitionSpec(*(dividing(mesh, size, axes) for size, axes in zip(shape, wanted, strict=False)))
 
 
 def shard_activations(x: Array, features: Axes = ()) -> Array:
-    """Keeps `[batch, length, features]` split by sequence and position."""
-    return _kept_split(x, (BATCH, (CONTEXT,), features))
+    """Constrains `[batch, length, features]` to be split by sequence and by position."""
+    return _constrained(x, (BATCH, (CONTEXT,), features))
 
 
 def gathered(table: Array) -> Array:
-    """Whole rows, to be looked up. XLA would otherwise look up every device's tokens on each."""
-    return _kept_split(table, ((TENSOR,), ()))
+    """A table with whole rows, ready for lookups. XLA would otherwise look up all devices' tokens on every device."""
+    return _constrained(table, ((TENSOR,), ()))
 
 
-def _kept_split(x: Array, wanted: Sequence[Axes]) -> Array:
-    """Over the mesh's automatic axes. Inside `shard_map`, the manual ones have already split `x`."""
+def shard_weights[T](weights: T) -> T:
+    """Constrains a tree of weights to be split as `weight_shardings` stores them."""
+    return jax.tree.map_with_path(lambda path, x: _constrained(x, _weight_axes(path, x)), weights)
+
+
+def _constrained(x: Array, wanted: Sequence[Axes]) -> Array:
+    """Only the mesh's automatic axes count. Inside `shard_map`, the manual ones have already split `x`."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.explicit_axes or ways(mesh, mesh.auto_axes) == 1:
         return x
@@ -57,14 +68,22 @@ def _kept_split(x: Array, wanted: Sequence[Axes]) -> Array:
 
 
 def weight_shardings(mesh: Mesh | AbstractMesh, tree: Any) -> Any:
-    """For weights, or anything that holds trees of them, as an optimiser's state does."""
+    """The sharding of each array in a tree of weights, or in anything that holds such trees, as Adam's state does."""
 
     def sharding(path: Any, x: Any) -> NamedSharding:
-        *_, owner, name = "", "", *(getattr(step, "key", "") for step in path)
-        wanted = _MATRICES.get(owner if name == "kernel" else name, (_STORED,)) if x.ndim > 1 else ()
-        return NamedSharding(mesh, spec_for(mesh, x.shape, wanted))
+        return NamedSharding(mesh, spec_for(mesh, x.shape, _weight_axes(path, x)))
 
     return jax.tree.map_with_path(sharding, tree)
+
+
+def _weight_axes(path: Any, x: Any) -> Sequence[Axes]:
+    """A vector is never split. A matrix that is not one of ours is split along its first dimension."""
+    if x.ndim < 2:
+        return ()
+    names = [step.key for step in path if isinstance(step, jax.tree_util.DictKey)]
+    if names[-1:] == ["kernel"]:  # a projection is known by the name of the layer that holds the kernel
+        names.pop()
+    return _MATRICES.get(names[-1] if names else "", (_STORAGE_AXES,))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -77,25 +96,32 @@ def by_batch(mesh: Mesh, rows: int) -> NamedSharding:
 
 
 def shapes_on(tree: Any, shardings: Any) -> Any:
-    def on(where: NamedSharding, part: Any) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), part)
+    """The shapes of a tree's arrays, with those shardings. One sharding may stand for a whole subtree."""
 
-    return jax.tree.map(on, shardings, tree)
+    def with_sharding(sharding: NamedSharding, subtree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), subtree)
+
+    return jax.tree.map(with_sharding, shardings, tree)
 
 
 def place_weights(mesh: Mesh, weights: Any) -> Any:
-    """From this host's memory, each device gets only its piece."""
+    """Puts the weights on the mesh. From this host's memory, each device is sent only its own piece."""
 
-    def place(x: Any, where: NamedSharding) -> Array:
+    def place(x: Any, sharding: NamedSharding) -> Array:
         if isinstance(x, jax.Array):
-            return jax.device_put(x, where)
-        return jax.make_array_from_callback(x.shape, where, x.__getitem__)
+            return jax.device_put(x, sharding)
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
     return jax.tree.map(place, weights, weight_shardings(mesh, weights))
 
 
 def place_batch[T](mesh: Mesh, rows: int, read: Callable[[np.ndarray], T]) -> T:
-    """`read` is asked only for the rows of this host's devices."""
-    where = by_batch(mesh, rows)
-    own = np.unique([np.arange(rows)[index] for index in where.addressable_devices_indices_map((rows,)).values()])
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(where, x, (rows, *x.shape[1:])), read(own))
+    """Puts a batch of that many rows on the mesh. `read` is asked only for the rows of this host's devices."""
+    sharding = by_batch(mesh, rows)
+    device_indices = sharding.addressable_devices_indices_map((rows,)).values()
+    own_rows = np.unique([np.arange(rows)[index] for index in device_indices])
+
+    def place(x: np.ndarray) -> Array:
+        return jax.make_array_from_process_local_data(sharding, x, (rows, *x.shape[1:]))
+
+    return jax.tree.map(place, read(own_rows))

@@ -135,7 +135,7 @@ class LinformerAttention(Attention):
         rows = self.spec.row_count
         documents = context.document_slots(self.config.max_documents)
         slots = jnp.ones(k.shape[:2], int) if documents.slots is None else documents.slots
-        in_document = jax.nn.one_hot(slots - 1, documents.count, dtype=bool).mT[..., None, None]
+        in_document = jax.nn.one_hot(slots - 1, documents.slot_count, dtype=bool).mT[..., None, None]
 
         def summarise(projection: Array, x: Heads) -> Array:
             return _project(projection[context.positions][:, None], jnp.where(in_document, x[:, None], 0))

@@ -49,6 +49,10 @@ class Perceiver(ModelSpec):
 class PerceiverAR(Transformer):
     """The last positions are the latents. They attend causally to the whole input, and only they have outputs."""
 
+    def __init__(self, config: Model, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
+        self.stack.sections = (range(1), range(1, config.layers))
+
     def transform(
         self, x: Activations, context: Context, key: PRNGKeyArray | None, *, first_latent: int | None = None
     ) -> Output:
@@ -104,6 +108,7 @@ class PerceiverIO(Transformer):
         self.latents = embedding_table(config.traits.latents, config.width, rngs)
         self.input_norm = norm(config, rngs)
         self.latent_norm = norm(config, rngs)
+        self.stack.sections = (range(1), range(1, config.layers - 1), range(config.layers - 1, config.layers))
 
     def encode(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch latents width"]:
         """The latents of one document in each row. The last layer, which writes the outputs, is left out."""
@@ -116,7 +121,7 @@ class PerceiverIO(Transformer):
         x = self.with_positions(self.add_positions, x, context, key)
         documents = context.document_slots(self.config.max_documents)
         context = dataclasses.replace(context, segment_ids=documents.slots)
-        latent_context = self._latent_context(context, documents.count)
+        latent_context = self._latent_context(context, documents.slot_count)
         latents, reports = self._process_latents(x, context, latent_context, key)
 
         last_layer = range(self.config.layers - 1, self.config.layers)
