@@ -1,127 +1,191 @@
-"""Checkpoints, through orbax. One counts only once it is whole, and restores on any devices."""
+"""Saves and restores checkpoints with orbax.
+
+A checkpoint is a folder named after its step, which holds several items, such as the weights and the optimiser's
+state. An item is any pytree of arrays, and is stored with its checksum. A checkpoint counts only once it is completely
+written, and it can be restored on other devices than those that saved it.
+"""
 
 import contextlib
 import logging
-import os
-import re
-import textwrap
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint.checkpoint_managers import preservation_policy
 
-from attnlab.errors import InputError, is_out_of_memory
+from attnlab.errors import InputError, cause_of, is_out_of_memory
 from attnlab.sharding import hosts
 from attnlab.storage.checksums import checksum, format_1_checksum
 
 logger = logging.getLogger(__name__)
 
-type Items = Mapping[str, Any]  # trees of arrays, by name
+type Items = Mapping[str, Any]  # Pytrees of arrays, by name.
 
-# An item is saved with one checksum beside its values, whose key says how it was made.
-_CHECKSUMS = {"mixed_checksum": checksum, "checksum": format_1_checksum}
+# An item is stored as {"values": tree, key: checksum}, where the key tells which function made the checksum.
+_CHECKSUM_KEY = "mixed_checksum"
+_CHECKSUM_BY_KEY = {_CHECKSUM_KEY: checksum, "checksum": format_1_checksum}
+
+
+class _DamagedCheckpoint(Exception):
+    """A checkpoint cannot be read, or holds other values than were saved. The message says which."""
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    """Newest first."""
-    if "://" not in str(folder):  # orbax gives a checkpoint's folder its bare number last of all
-        return sorted((int(path.name) for path in Path(folder).glob("*") if path.name.isdecimal()), reverse=True)
-    with _failing_as(f"{folder} cannot be read", "Check the bucket and your credentials."):
-        return sorted(ocp.utils.checkpoint_steps(folder) if folder.exists() else (), reverse=True)
+    """The steps of the complete checkpoints in `folder`, newest first."""
+    if "://" not in str(folder):
+        # On a local disk, orbax renames a checkpoint's folder to the bare step once it is complete.
+        steps = [int(path.name) for path in Path(folder).glob("*") if path.name.isdecimal()]
+    else:
+        with _as_input_error(f"{folder} cannot be read", "Check the bucket and your credentials."):
+            steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
+    return sorted(steps, reverse=True)
 
 
 def restore(folder: epath.Path, steps: Sequence[int], like: Items) -> tuple[int, Items]:
-    """The first of `steps` that is sound. `like` has the shapes; those without a sharding come as NumPy arrays."""
+    """Restores the first of `steps` whose checkpoint is not damaged, and returns that step and its items.
+
+    `like` has a `jax.ShapeDtypeStruct` for each array. One without a sharding is restored as a NumPy array.
+    """
     faults: list[str] = []
     for step in steps:
-        found = _read(folder / str(step), like)
-        if not isinstance(found, str):
-            for fault in faults:
-                logger.warning("%s Using step %d.", fault, step)
-            return step, found
-        faults.append(f"The checkpoint {folder / str(step)} is damaged: {found}.")
+        path = folder / str(step)
+        try:
+            items = _read(path, like)
+        except _DamagedCheckpoint as damage:
+            faults.append(f"The checkpoint {path} is damaged: {damage}.")
+            continue
+        for fault in faults:
+            logger.warning("%s Using step %d.", fault, step)
+        return step, items
     raise InputError(f"{faults[0]} No earlier one serves. Restore it from a copy, or start in a new --workdir.")
 
 
 def set_aside(folder: epath.Path, after: int) -> None:
-    """Later checkpoints are in the way of new ones. They are kept, in case the fault was the reader's."""
-    for step in (step for step in saved_steps(folder) if step > after):
-        kept = folder.parent / f"{folder.name}-damaged" / f"{step}-{time.time_ns()}"
-        with _failing_as(f"{folder / str(step)} cannot be moved", "Move it away by hand."):
-            kept.parent.mkdir(exist_ok=True)
-            (folder / str(step)).rename(kept)
-        logger.info("Moved the checkpoint of step %d to %s.", step, kept)
+    """Moves the checkpoints later than step `after` out of `folder`, so that training can save those steps again.
+
+    They were found damaged, but are not deleted, in case the fault lay with this machine and not with the files.
+    """
+    for step in saved_steps(folder):
+        if step <= after:
+            continue
+        source = folder / str(step)
+        destination = folder.parent / f"{folder.name}-damaged" / f"{step}-{time.time_ns()}"
+        with _as_input_error(f"{source} cannot be moved", "Move it away by hand."):
+            destination.parent.mkdir(exist_ok=True)
+            source.rename(destination)
+        logger.info("Moved the checkpoint of step %d to %s.", step, destination)
 
 
 class Saver(contextlib.AbstractContextManager):
-    """Saves in the background. A failure is raised by the next call, or on leaving."""
+    """Saves checkpoints in the background. A failed save is raised by the next call, or on leaving the context.
+
+    It keeps the newest `keep` checkpoints and those of the `protected` steps, and deletes the others.
+    """
 
     def __init__(self, folder: epath.Path, keep: int, protected: Collection[int] = ()) -> None:
-        """It keeps the newest `keep` checkpoints, and those of the `protected` steps."""
         self._folder = folder
-        kept = [preservation_policy.LatestN(keep), preservation_policy.CustomSteps(list(protected))]
-        policy = preservation_policy.AnyPreservationPolicy(kept)
-        options = ocp.CheckpointManagerOptions(preservation_policy=policy, cleanup_tmp_directories=True)
-        with self._reporting():
+        policies = [preservation_policy.LatestN(keep), preservation_policy.CustomSteps(list(protected))]
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=preservation_policy.AnyPreservationPolicy(policies), cleanup_tmp_directories=True
+        )
+        with self._reporting_failure():
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def save(self, step: int, items: Items) -> None:
-        sealed = {name: {"values": tree, "mixed_checksum": checksum(tree)} for name, tree in items.items()}
-        arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in sealed.items()})
-        with self._reporting():
-            self._manager.save(step, args=arguments, force=True)
+        """Starts to save `items` as the checkpoint of `step`. Every host must call it."""
+        arguments = {}
+        for name, tree in items.items():
+            values = jax.tree.map(_to_stored, tree)
+            arguments[name] = ocp.args.StandardSave({"values": values, _CHECKSUM_KEY: checksum(values)})
+        with self._reporting_failure():
+            self._manager.save(step, args=ocp.args.Composite(**arguments), force=True)
 
     def check(self) -> None:
-        with self._reporting():
+        """Raises if a save has failed in the background."""
+        with self._reporting_failure():
             self._manager.check_for_errors()
 
     def __exit__(self, *error: object) -> None:
-        with self._reporting():
+        with self._reporting_failure():
             self._manager.close()
 
-    def _reporting(self) -> contextlib.AbstractContextManager:
-        return _failing_as(f"Saving a checkpoint in {self._folder} failed", "The earlier checkpoints are whole.")
+    def _reporting_failure(self) -> contextlib.AbstractContextManager:
+        return _as_input_error(f"Saving a checkpoint in {self._folder} failed", "The earlier checkpoints are whole.")
 
 
-def _read(path: epath.Path, like: Items) -> Items | str:
-    """Or what is wrong with it. A host reads only its own pieces, so all must agree on that."""
-    like = jax.tree.map(lambda x: x if x.sharding else np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
-    values, checks, fault = {}, [], ""
+def _read(path: epath.Path, like: Items) -> Items:
+    """Reads one checkpoint and verifies its checksums. If it is damaged, every host raises `_DamagedCheckpoint`."""
+    targets = jax.tree.map(_restore_target, like)
+    stored = {}
+    fault = ""
     try:
-        for name, tree in like.items():
-            handler = ocp.StandardCheckpointHandler()
-            [key] = _CHECKSUMS.keys() & handler.metadata(path / name).keys()
-            wanted = ocp.args.StandardRestore({"values": tree, key: np.zeros((), np.uint32)})
-            sealed = handler.restore(path / name, args=wanted)
-            values[name] = sealed["values"]
-            checks.append((_CHECKSUMS[key], sealed["values"], sealed[key]))
-    except Exception as error:  # orbax and tensorstore raise many kinds
+        for name, target in targets.items():
+            stored[name] = _read_item(path / name, target)
+    except Exception as error:  # Orbax and tensorstore raise many kinds of error.
         if is_out_of_memory(error):
             raise
-        fault = _cause(error)
+        fault = cause_of(error)
+
+    # A host reads only its own shards, so one may fail where the others succeed.
     if hosts.on_any(bool(fault)):
-        return fault or "another host cannot read it"
-    if any(int(compute(tree)) != saved for compute, tree, saved in checks):
-        return "its values differ from those that were saved"
-    return values
+        raise _DamagedCheckpoint(fault or "another host cannot read it")
+
+    items = {}
+    for name, item in stored.items():
+        [key] = _CHECKSUM_BY_KEY.keys() & item.keys()
+        if int(_CHECKSUM_BY_KEY[key](item["values"])) != item[key]:
+            raise _DamagedCheckpoint("its values differ from those that were saved")
+        items[name] = jax.tree.map(_from_stored, like[name], item["values"])
+    return items
+
+
+def _read_item(path: epath.Path, target: Any) -> dict[str, Any]:
+    """An item as it is stored: its values, and its checksum under one of the keys of `_CHECKSUM_BY_KEY`."""
+    handler = ocp.StandardCheckpointHandler()
+    [key] = _CHECKSUM_BY_KEY.keys() & handler.metadata(path).keys()
+    return handler.restore(path, args=ocp.args.StandardRestore({"values": target, key: np.zeros((), np.uint32)}))
+
+
+def _to_stored(x: Any) -> Any:
+    """A leaf as it is stored. Orbax refuses empty arrays, so they are left out. A PRNG key is stored as its bits."""
+    if x.size == 0:
+        return None
+    return jax.random.key_data(x) if _is_prng_key(x) else x
+
+
+def _restore_target(like: jax.ShapeDtypeStruct) -> Any:
+    """What orbax must be given to read back what `_to_stored` made of such a leaf."""
+    if like.size == 0:
+        return None
+    stored = jax.eval_shape(jax.random.key_data, like) if _is_prng_key(like) else like
+    if like.sharding:
+        return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=like.sharding)
+    # A NumPy target asks for a NumPy array. Broadcasting gives it the shape without allocating it.
+    return np.broadcast_to(np.zeros((), stored.dtype), stored.shape)
+
+
+def _from_stored(like: jax.ShapeDtypeStruct, stored: Any) -> Any:
+    """The inverse of `_to_stored`."""
+    if like.size == 0:
+        if like.sharding:
+            return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+        return np.zeros(like.shape, like.dtype)
+    return jax.random.wrap_key_data(stored, dtype=like.dtype) if _is_prng_key(like) else stored
+
+
+def _is_prng_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 @contextlib.contextmanager
-def _failing_as(what: str, advice: str) -> Iterator[None]:
+def _as_input_error(what_failed: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(f"{what}: {_cause(error)}. {advice}") from error
-
-
-def _cause(error: Exception) -> str:
-    text = str(error.__cause__ or error)
-    if code := re.search(r"os_error_code='(\d+)'", text):  # tensorstore buries it under several paths
-        return os.strerror(int(code[1]))
-    return textwrap.shorten(text.partition("\n")[0], 200).rstrip(".") or type(error).__name__
+        raise InputError(f"{what_failed}: {cause_of(error)}. {advice}") from error
