@@ -25,12 +25,11 @@ from filelock import FileLock, Timeout
 from jaxtyping import Shaped, UInt
 
 from attnlab.data.files import reading
-from attnlab.data.locations import cause_of
 from attnlab.data.ranges import Ranges
 from attnlab.data.sources import Source
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.data.writer import RECORD, write_tokens
-from attnlab.errors import InputError
+from attnlab.errors import InputError, cause_of
 from attnlab.paths import cache_folder
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Literal
 
-from attnlab.data.locations import cause_of
-from attnlab.errors import InputError
+from attnlab.errors import InputError, cause_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd

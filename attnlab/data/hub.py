@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from attnlab.data.columns import Fields, Row
-from attnlab.data.locations import at_revision, cause_of, silenced, split_revision
-from attnlab.errors import InputError
+from attnlab.data.locations import at_revision, silenced, split_revision
+from attnlab.errors import InputError, cause_of
 
 _BATCH_ROWS = 64  # few, since a row may be a book
 _NEEDS_ROW_COUNT = re.compile(r"%|[\[:]-")  # a slice in percent, or one that counts from the end

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from attnlab.errors import InputError, suggest
+from attnlab.errors import InputError, cause_of, suggest
 from attnlab.progress import console
 
 _FILE_ENDINGS = (
@@ -92,10 +92,3 @@ def silenced(*libraries: str) -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
-
-
-def cause_of(error: BaseException) -> str:
-    """One line on what went wrong. The Hub's libraries wrap the telling error in a vague one."""
-    while isinstance(error.__cause__, Exception) and str(error.__cause__):
-        error = error.__cause__
-    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 
 from attnlab.data.columns import Fields, Row, find_columns, not_text
 from attnlab.data.files import CHUNK, reading
-from attnlab.data.locations import cause_of
-from attnlab.errors import InputError
+from attnlab.errors import InputError, cause_of
 
 
 def read_parquet(path: Path, fields: Fields) -> Iterator[Row]:

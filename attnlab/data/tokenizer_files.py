@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from attnlab.data.locations import cause_of
-from attnlab.errors import InputError
+from attnlab.errors import InputError, cause_of
 
 type Settings = dict[str, Any]
 

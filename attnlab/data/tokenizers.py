@@ -16,10 +16,10 @@ import xxhash
 from jaxtyping import Int
 from tokenizers import pre_tokenizers
 
-from attnlab.data.locations import at_revision, cause_of, download, existing_path, is_hub_name
+from attnlab.data.locations import at_revision, download, existing_path, is_hub_name
 from attnlab.data.special_tokens import find_end_ids, find_start_id, special_tokens
 from attnlab.data.tokenizer_files import DEFINITION, DOWNLOADS, NOTES, TOKENIZER_CONFIG, TokenizerFiles, reading
-from attnlab.errors import InputError
+from attnlab.errors import InputError, cause_of
 
 type Ids = Int[np.ndarray, "tokens"]
 

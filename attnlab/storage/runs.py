@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 from etils import epath
 
-from attnlab.data.locations import cause_of, is_hub_name
+from attnlab.data.locations import is_hub_name
 from attnlab.data.tokenizers import Tokenizer
-from attnlab.errors import InputError, suggest
+from attnlab.errors import InputError, cause_of, suggest
 from attnlab.models.config import Model
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import Weights, by_path, joined, weight_shapes, without

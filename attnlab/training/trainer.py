@@ -11,8 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from attnlab.data.batches import Batch, evaluation_batches
-from attnlab.data.locations import cause_of
-from attnlab.errors import InputError
+from attnlab.errors import InputError, cause_of
 from attnlab.evaluation.heads import head_means
 from attnlab.evaluation.maps import MapDrawer
 from attnlab.evaluation.scores import Scorer, Scores
