@@ -225,7 +225,7 @@ def test_a_warm_start_reads_no_tokens(tmp_path, monkeypatch):
     for path in (tmp_path / "cache").rglob("*.npz"):
         os.truncate(path, 99)
     assert results() == first
-    monkeypatch.delattr(cache.Stored, "read")
+    monkeypatch.delattr(cache.CachedTokens, "read")
     monkeypatch.delattr(holdout, "hold_out")
     assert results() == first
 

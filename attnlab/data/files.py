@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from attnlab.errors import InputError, cause_of
 
@@ -20,8 +20,8 @@ else:
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
-CHUNK = 1 << 20  # characters
-MAX_ROW = 250_000_000  # characters. Without a limit, an unclosed quote would take in the rest of the file
+CHUNK = 1 << 20  # A file is read this many characters at a time.
+MAX_ROW = 250_000_000  # The most characters in a row. Otherwise an unclosed quote would take in the rest of the file.
 TABLE_FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -50,6 +50,7 @@ CODE_SUFFIXES = (".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", 
 DATA_SUFFIXES = (*TABLE_FORMATS, *PROSE_SUFFIXES, *CODE_SUFFIXES)
 
 _CONTAINER_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".xlsx", ".xls", ".docx", ".epub", ".pdf")
+# These folders in Python's own are left out of the default text.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
 
@@ -65,29 +66,35 @@ _DECOMPRESSORS: dict[str, Callable[..., IO[str]]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
+COMPRESSION_SUFFIXES = tuple(_DECOMPRESSORS)
+
+
+class NameParts(NamedTuple):
+    """The parts of a file's name, in lower case. "Rows.CSV.gz" has the parts "rows", ".csv" and ".gz"."""
+
+    stem: str
+    suffix: str  # It is empty if the name has none.
+    compression: str  # It is empty if the file is not compressed.
+
+
+def name_parts(path: Path) -> NameParts:
+    # The name is split by hand, because `os.path.splitext` is too slow for a folder of many files.
+    stem, dot, ending = path.name.lower().rpartition(".")
+    compression = ""
+    if dot + ending in _DECOMPRESSORS:
+        compression = dot + ending
+        stem, dot, ending = stem.rpartition(".")
+    if not stem:  # The name has no dot, or only a leading one.
+        return NameParts(dot + ending, "", compression)
+    return NameParts(stem, dot + ending, compression)
 
 
 def compression_of(path: Path) -> str:
-    """The suffix of the file's compression, such as ".gz", or "" if it has none."""
-    return _parts_of(path.name)[2]
-
-
-def stem_and_suffix(path: Path) -> tuple[str, str]:
-    """In lower case and without compression: "Rows.CSV.gz" gives "rows" and ".csv"."""
-    return _parts_of(path.name)[:2]
+    return name_parts(path).compression
 
 
 def suffix_of(path: Path) -> str:
-    return _parts_of(path.name)[1]
-
-
-def _parts_of(name: str) -> tuple[str, str, str]:
-    """The stem, the suffix and the compression. `os.path.splitext` is too slow for a folder of many files."""
-    stem, dot, ending = name.lower().rpartition(".")
-    compression = dot + ending if dot + ending in _DECOMPRESSORS else ""
-    if compression:
-        stem, dot, ending = stem.rpartition(".")
-    return (stem, dot + ending, compression) if stem else (dot + ending, "", compression)
+    return name_parts(path).suffix
 
 
 def format_of(path: Path) -> Format:
@@ -95,9 +102,10 @@ def format_of(path: Path) -> Format:
 
 
 def standard_library_files() -> list[Path]:
+    """The source files of the running Python's standard library, which are the text when `Data.source` is None."""
     files = []
     for folder, folders, names in Path(sysconfig.get_path("stdlib")).walk():
-        folders[:] = sorted(set(folders) - _NOT_LIBRARY)
+        folders[:] = sorted(set(folders) - _NOT_LIBRARY)  # `walk` enters only the folders left in this list.
         files += [folder / name for name in sorted(names) if name.endswith(".py") and (folder / name).is_file()]
     return files
 
@@ -118,9 +126,11 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
+    """Opens a file for reading as text, and decompresses it if its name says so."""
     if (suffix := suffix_of(path)) in _CONTAINER_SUFFIXES:
         raise InputError(f"{path} is a {suffix} file, which attnlab does not open. Unpack it, or export text or CSV.")
-    return _DECOMPRESSORS.get(compression_of(path), open)(path, "rt", encoding=encoding)
+    open_file = _DECOMPRESSORS.get(compression_of(path), open)
+    return open_file(path, "rt", encoding=encoding)
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
@@ -143,8 +153,9 @@ def read_head(path: Path, encoding: str) -> str:
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """The file's lines, with their line ends."""
     with reading(path), open_text(path, encoding) as file:
         while line := file.readline(MAX_ROW + 1):
             if len(line) > MAX_ROW:
                 raise InputError(f"{path} has a line of over {MAX_ROW:,} characters. Save that text as a text file.")
-            yield line.removeprefix("\ufeff")  # files that were joined have a mark each
+            yield line.removeprefix("\ufeff")  # Files that were concatenated each bring a byte-order mark.

@@ -11,35 +11,43 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from attnlab.data.files import DATA_SUFFIXES, compression_of, reading, stem_and_suffix, suffix_of
+from attnlab.data.files import DATA_SUFFIXES, name_parts, reading, suffix_of
 from attnlab.data.locations import existing_path
 from attnlab.errors import InputError
 from attnlab.paths import cache_folder
 
-_NOTES = {"readme", "license", "licence", "dataset_info", "dataset_infos"}  # they describe the data, and are not it
-# Checksums, Spark's marker, and what `datasets` keeps beside the rows of a saved data set.
+# Files with these stems describe the data, and are not part of it.
+_METADATA_STEMS = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
+# This matches checksums, Spark's _SUCCESS marker, and what `datasets` keeps beside the rows of a saved data set.
 _BOOKKEEPING = re.compile(
     r"(.*[._-])?((sha\d*|md5|b2|check)sums?)(\.txt)?|.*\.(sha\d*|md5)(\.txt)?|_success"
     r"|(state|dataset_dict)\.json|cache-[0-9a-f]{16}.*\.arrow"
 )
 _SWEEP_REPORT = {"results.md", "results.csv", "report.html"}
 _WRITTEN_UNDER_LOCK = {"logs", "model.json", "config.gin", "metrics.jsonl", "checkpoints", "tokenizer", *_SWEEP_REPORT}
-_MOST_UNREAD = 20  # bytes in unknown formats for each byte of data. Past that, the data is what we cannot read
+# If a folder has over this many bytes in unknown formats for each byte of data, its real data is probably in those.
+_MAX_UNREAD_RATIO = 20
+_MAX_NAMED_PATHS = 5
 
 
 class Listing(NamedTuple):
-    root: Path  # the file or the folder, or the folder in which a glob begins
-    files: list[Path]  # in order of name
-    strays: list[Path]  # what else is there
+    """What a path or a glob stands for."""
+
+    root: Path  # The file or the folder itself, or the folder in which a glob begins.
+    files: list[Path]  # The data files, in order of name.
+    strays: list[Path]  # Everything else, which is skipped and reported.
 
 
 def is_glob(name: str) -> bool:
-    """A path that exists is never a glob, whatever characters it has."""
+    """Whether `name` has wildcards. A path that exists is never a glob, whatever characters it has."""
     return glob.escape(name) != name and not os.path.exists(os.path.expanduser(name))
 
 
 def absolute(name: str) -> str:
-    """A path or a glob that works from any folder. A link to a file stays a link, since its name gives the format."""
+    """The path or glob in a form that works from any working folder. Any other name is returned as it is.
+
+    A link to a file stays a link, since its own name gives the format.
+    """
     path = Path(name).expanduser()
     if is_glob(name):
         return str(Path(glob.escape(os.getcwd()), path))
@@ -49,42 +57,57 @@ def absolute(name: str) -> str:
 
 
 def list_files(name: str, any_suffix: bool = False, as_format_1: bool = False) -> Listing:
-    """With `as_format_1`, a folder has the data files that it had for runs of that format."""
+    """Lists the file, folder or glob `name`.
+
+    With `any_suffix`, a file with an unknown suffix is data too. With `as_format_1`, a folder has exactly the data
+    files that it had for the runs of that format.
+    """
     if is_glob(name):
         pattern = Path(name).expanduser()
-        root = Path(*takewhile(lambda part: glob.escape(part) == part, pattern.parts))
-        any_suffix |= bool(pattern.name.strip("*"))  # the pattern itself says which files are meant
-        entries = _matches(pattern, root)
+        parts_before_wildcards = takewhile(lambda part: glob.escape(part) == part, pattern.parts)
+        root = Path(*parts_before_wildcards)
+        if pattern.name.strip("*"):  # A pattern such as *.dat says by itself which files are meant.
+            any_suffix = True
+        entries = _glob_entries(pattern, root)
     else:
         root = existing_path(name, "The data source")
         if root.is_file():
             return Listing(root, [root], [])
         if not root.is_dir():
             raise InputError(f"{root} is a pipe or a device. Save its text to a file, and give that.")
-        entries = _entries(root, frozenset())
+        entries = _walk(root, ancestors=frozenset())
 
     def is_data(path: Path) -> bool:
         if as_format_1:
             return _was_data_in_format_1(path)
-        return not _is_note(path) and (suffix_of(path) in DATA_SUFFIXES or (any_suffix and not _is_media(path)))
+        if _is_metadata(path):
+            return False
+        return suffix_of(path) in DATA_SUFFIXES or (any_suffix and not _is_media(path))
 
     with reading(root):
         listing = Listing(root, [], [])
         for path in entries:
-            (listing.files if is_data(path) and path.is_file() else listing.strays).append(path)
+            if is_data(path) and path.is_file():
+                listing.files.append(path)
+            else:
+                listing.strays.append(path)
         if not listing.files:
+            only = f" (only {first_names(listing.strays, root)})" if listing.strays else ""
+            suffixes = " ".join(suffix for suffix in DATA_SUFFIXES if suffix)
             raise InputError(
-                f"{name} holds no data files{f' (only {named(listing.strays, root)})' if listing.strays else ''}. "
-                f"Set Data.format, or give files that end in: {' '.join(filter(None, DATA_SUFFIXES))}"
+                f"{name} holds no data files{only}. Set Data.format, or give files that end in: {suffixes}"
             )
         if not as_format_1:
             _require_mostly_readable(name, listing)
     return listing
 
 
-def named(paths: list[Path], root: Path) -> str:
-    """The first few of the paths, for a message."""
-    return ", ".join(str(path.relative_to(root)) for path in paths[:5]) + (", ..." if len(paths) > 5 else "")
+def first_names(paths: list[Path], root: Path) -> str:
+    """The first few of the paths, relative to `root`, for a message."""
+    names = [str(path.relative_to(root)) for path in paths[:_MAX_NAMED_PATHS]]
+    if len(paths) > _MAX_NAMED_PATHS:
+        names.append("...")
+    return ", ".join(names)
 
 
 def total_size(files: list[Path]) -> int:
@@ -92,22 +115,25 @@ def total_size(files: list[Path]) -> int:
 
 
 def _require_mostly_readable(name: str, listing: Listing) -> None:
-    unread = [path for path in listing.strays if path.is_file() and not _is_note(path) and not _is_media(path)]
-    if unread and total_size(unread) > _MOST_UNREAD * total_size(listing.files):
+    unread = [path for path in listing.strays if path.is_file() and not _is_metadata(path) and not _is_media(path)]
+    if unread and total_size(unread) > _MAX_UNREAD_RATIO * total_size(listing.files):
         raise InputError(
-            f"Nearly all of {name} is in files whose format is not known: {named(unread, listing.root)}. Set "
-            f"Data.format, or unpack them. To read only the rest, {named(listing.files, listing.root)}, name it by "
+            f"Nearly all of {name} is in files whose format is not known: {first_names(unread, listing.root)}. Set "
+            f"Data.format, or unpack them. To read only the rest, {first_names(listing.files, listing.root)}, name it by "
             "a path or a glob."
         )
 
 
 def _is_hidden(path: Path) -> bool:
+    """Whether it is a dot file, or something that an editor, macOS or Python leaves behind."""
     name = path.name
     return name.startswith((".", "~$")) or name.endswith("~") or name in ("__MACOSX", "__pycache__")
 
 
-def _is_note(path: Path) -> bool:
-    return _is_hidden(path) or stem_and_suffix(path)[0] in _NOTES or bool(_BOOKKEEPING.fullmatch(path.name.lower()))
+def _is_metadata(path: Path) -> bool:
+    if _is_hidden(path) or name_parts(path).stem in _METADATA_STEMS:
+        return True
+    return _BOOKKEEPING.fullmatch(path.name.lower()) is not None
 
 
 def _is_media(path: Path) -> bool:
@@ -115,49 +141,59 @@ def _is_media(path: Path) -> bool:
 
 
 def _was_data_in_format_1(path: Path) -> bool:
-    is_known = compression_of(path) in ("", ".gz") and suffix_of(path) in DATA_SUFFIXES and suffix_of(path) != ".arrow"
-    return is_known and not _is_hidden(path) and path.stem.lower() not in _NOTES
+    """The rule by which the runs of format 1 chose a folder's files. They keep it, to keep their text."""
+    parts = name_parts(path)
+    was_readable = parts.compression in ("", ".gz") and parts.suffix in DATA_SUFFIXES and parts.suffix != ".arrow"
+    return was_readable and not _is_hidden(path) and path.stem.lower() not in _METADATA_STEMS
 
 
 def _is_output(folder: Path) -> bool:
-    """Whether it holds a run or a sweep, finished or not, a saved model, or the token cache."""
+    """Whether the folder holds a run or a sweep, finished or not, a saved model, or the token cache."""
     names = set(os.listdir(folder))
     if "model.json" in names:
         with suppress(OSError, ValueError, TypeError):
             if "format_version" in json.loads((folder / "model.json").read_bytes()):
                 return True
-    return (
-        (".lock" in names and not names.isdisjoint(_WRITTEN_UNDER_LOCK))
-        or names >= _SWEEP_REPORT
-        or ("config.json" in names and any(name.endswith(".safetensors") for name in names))
-        or folder.resolve() == cache_folder("tokens").resolve()
-    )
+    is_being_written = ".lock" in names and not names.isdisjoint(_WRITTEN_UNDER_LOCK)
+    is_sweep = names >= _SWEEP_REPORT
+    is_saved_model = "config.json" in names and any(name.endswith(".safetensors") for name in names)
+    return is_being_written or is_sweep or is_saved_model or folder.resolve() == cache_folder("tokens").resolve()
 
 
-def _entries(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Everything under `folder`, through links, without entering hidden folders, outputs or circles."""
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """Every file under `folder`, in order of name, following links.
+
+    A hidden folder, one of attnlab's outputs, or a link back to one of `ancestors` is yielded itself, and not entered.
+    """
     if _is_output(folder):
-        if not above:
+        if not ancestors:
             raise InputError(f"{folder} holds a run, a sweep or a model, and is never read as data. Name the text.")
         yield folder
         return
-    above |= {folder.resolve()}
+    ancestors |= {folder.resolve()}
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         path = folder / entry.name
-        if (path if entry.is_symlink() else entry).is_dir() and not _is_hidden(path) and path.resolve() not in above:
-            yield from _entries(path, above)
+        # The entry answers without a system call, but raises on a link that leads to itself.
+        is_folder = path.is_dir() if entry.is_symlink() else entry.is_dir()
+        if is_folder and not _is_hidden(path) and path.resolve() not in ancestors:
+            yield from _walk(path, ancestors)
         else:
             yield path
 
 
-def _matches(pattern: Path, root: Path) -> Iterator[Path]:
-    """What a glob matches outside outputs, with all that is under the folders that it matches."""
+def _glob_entries(pattern: Path, root: Path) -> Iterator[Path]:
+    """What a glob matches outside attnlab's outputs. A folder that it matches stands for everything under it."""
     matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))
     if not matches:
         raise InputError(f"The data source: the path {pattern} does not exist, and as a glob it matches nothing.")
-    parents = {parent for path in matches for parent in path.parents if root in parent.parents}
-    covered = set(filter(_is_output, parents))
+    folders_below_root = {parent for path in matches for parent in path.parents if root in parent.parents}
+    # A match is skipped if it lies under one of these: an output, or a folder that has been walked already.
+    covered = set(filter(_is_output, folders_below_root))
     for path in matches:
-        if covered.isdisjoint(path.parents):
-            covered.add(path)
-            yield from _entries(path, frozenset({root.resolve()})) if path.is_dir() else [path]
+        if not covered.isdisjoint(path.parents):
+            continue
+        covered.add(path)
+        if path.is_dir():
+            yield from _walk(path, ancestors=frozenset({root.resolve()}))
+        else:
+            yield path

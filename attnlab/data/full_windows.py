@@ -1,8 +1,8 @@
-"""Rows that one document fills, so that every target really has the context that the row's length promises."""
+"""Evaluation rows that one document fills, so that every target really has as much context as the row is long."""
 
 import numpy as np
 
-from attnlab.data.batches import Batch, Integers
+from attnlab.data.batches import Batch, Integers, last_positions_mask
 from attnlab.data.corpus import Corpus
 
 
@@ -18,21 +18,24 @@ class FullWindows:
         self.length = length
         self.stride = stride
         self.history = history
-        tokens = document_tokens(corpus)
-        windows = np.maximum((tokens - history) // stride + 1, 0)
-        self._first_windows = np.cumulative_sum(windows, include_initial=True)  # of each document
+        windows_per_document = np.maximum((document_tokens(corpus) - history) // stride + 1, 0)
+        # The number of each document's first window, and lastly the number of all windows.
+        self._first_windows = np.cumulative_sum(windows_per_document, include_initial=True)
 
     def __len__(self) -> int:
         return int(self._first_windows[-1])
 
     def take(self, index: Integers, salt: Integers) -> Batch:
         documents = np.searchsorted(self._first_windows, index, side="right") - 1
-        within_document = self.history + (index - self._first_windows[documents]) * self.stride
-        last_targets = self.corpus.offsets[documents] + within_document
-        stream = self.corpus.take(last_targets[:, None] + np.arange(-self.length, 1))
-        segment_ids = np.ones((len(index), self.length), np.int32)
-        scored = np.broadcast_to(np.arange(self.length) >= self.length - self.stride, segment_ids.shape)
-        return Batch(stream[:, :-1], segment_ids, stream[:, 1:], scored)
+        window_in_document = index - self._first_windows[documents]
+        last_targets = self.corpus.offsets[documents] + self.history + window_in_document * self.stride
+        window = self.corpus.take(last_targets[:, None] + np.arange(-self.length, 1))
+        return Batch(
+            tokens=window[:, :-1],
+            segment_ids=np.ones((len(index), self.length), np.int32),
+            targets=window[:, 1:],
+            scored=last_positions_mask(len(index), self.length, self.stride),
+        )
 
 
 def document_tokens(corpus: Corpus) -> Integers:

@@ -1,4 +1,7 @@
-"""Streams a split of a data set from the Hugging Face Hub. Its libraries are slow to import, so that is done late."""
+"""Streams a split of a data set from the Hugging Face Hub.
+
+The Hub's libraries are slow to import, so each function imports them when it is called.
+"""
 
 import functools
 import re
@@ -12,58 +15,76 @@ from attnlab.data.columns import Fields, Row
 from attnlab.data.locations import at_revision, silenced, split_revision
 from attnlab.errors import InputError, cause_of
 
-_BATCH_ROWS = 64  # few, since a row may be a book
-_NEEDS_ROW_COUNT = re.compile(r"%|[\[:]-")  # a slice in percent, or one that counts from the end
+_BATCH_ROWS = 64  # Few rows are read at a time, since each may be a book.
+_NEEDS_ROW_COUNT = re.compile(r"%|[\[:]-")  # This finds a slice that is in percent, or that counts from the end.
 
 
 class HubSplit(NamedTuple):
-    name: str  # owner/name, or owner/name@revision
+    """One split of a data set on the Hub."""
+
+    name: str  # owner/name, or owner/name@revision.
     subset: str | None
-    split: str  # as `datasets` writes it: "train", "train+test" or "train[:10%]"
+    split: str  # As `datasets` writes it: "train", "train+test" or "train[:10%]".
 
     def rows(self, fields: Fields) -> Iterator[Row]:
-        """Only the shards that hold these rows are fetched, as the rows are needed."""
+        """Streams the split's rows. Only the shards that hold them are fetched, as they are needed."""
         import datasets
 
-        from attnlab.data.tables import select
-
         repository, commit = split_revision(pinned(self.name))
-        with _asking(self.name, f"split '{self.split}' of a data set"), _without_progress_bars():
+        with _reporting_failure(self.name, f"split '{self.split}' of a data set"), _without_progress_bars():
             streams = datasets.load_dataset(repository, self.subset, revision=commit, streaming=True)
-            for spec in streams if self.split == "all" else map(str.strip, self.split.split("+")):
-                counts = dict.fromkeys(streams, sys.maxsize)
-                if (name := spec.partition("[")[0]) in streams and _NEEDS_ROW_COUNT.search(spec):
-                    counts[name] = _row_count(streams[name], name)
-                [bounds] = datasets.ReadInstruction.from_spec(spec).to_absolute(counts)
-                tables = streams[bounds.splitname].with_format("arrow").iter(_BATCH_ROWS)
-                yield from islice(select(self.name, tables, fields), bounds.from_, bounds.to)
+            terms = list(streams) if self.split == "all" else [term.strip() for term in self.split.split("+")]
+            for term in terms:
+                yield from self._rows_of_slice(streams, term, fields)
+
+    def _rows_of_slice(self, streams: Any, term: str, fields: Fields) -> Iterator[Row]:
+        """The rows of one term of a sum of splits, such as "train[:10%]". `datasets` cannot slice when it streams."""
+        import datasets
+
+        from attnlab.data.tables import text_rows
+
+        # Counting a split's rows may mean reading them all, so a huge count stands in wherever that gives the same.
+        row_counts = dict.fromkeys(streams, sys.maxsize)
+        split, _, _ = term.partition("[")
+        if split in streams and _NEEDS_ROW_COUNT.search(term):
+            row_counts[split] = _row_count(streams[split], split)
+        [bounds] = datasets.ReadInstruction.from_spec(term).to_absolute(row_counts)
+        tables = streams[bounds.splitname].with_format("arrow").iter(_BATCH_ROWS)
+        return islice(text_rows(self.name, tables, fields), bounds.from_, bounds.to)
 
 
 @functools.cache
 def pinned(name: str) -> str:
-    """owner/name@commit. Without a network, it is the commit that was last seen. A process asks only once."""
+    """The data set's name as owner/name@commit.
+
+    Without a network, the commit is the one that was last seen. The answer is cached, so that it cannot change while
+    this process runs.
+    """
     import huggingface_hub
 
     repository, revision = split_revision(name)
-    with _asking(name, "data set"):
+    with _reporting_failure(name, "data set"):
         commit = huggingface_hub.resolve_revision(repository, repo_type="dataset", revision=revision).resolved
     return at_revision(name, commit)
 
 
 def _row_count(stream: Any, split: str) -> int:
-    """From the data set's card. If that does not say, the rows are counted."""
+    """The number of rows that the data set's card declares for a split. If it declares none, the rows are counted."""
     declared = (stream.info.splits or {}).get(split)
-    return (declared and declared.num_examples) or sum(map(len, stream.with_format("arrow").iter(_BATCH_ROWS)))
+    if declared and declared.num_examples:
+        return declared.num_examples
+    return sum(len(table) for table in stream.with_format("arrow").iter(_BATCH_ROWS))
 
 
 @contextmanager
-def _asking(name: str, wanted: str) -> Iterator[None]:
+def _reporting_failure(name: str, wanted: str) -> Iterator[None]:
+    """Turns any failure of the Hub's libraries into an `InputError`. `wanted` says in words what `name` should be."""
     try:
         with silenced("datasets", "huggingface_hub"):
             yield
     except InputError:
         raise
-    except Exception as error:  # the Hub's client, its HTTP library and each file format have their own kinds
+    except Exception as error:  # The Hub's client, its HTTP library and each file format raise their own kinds.
         raise InputError(
             f"The path {name} does not exist, and the Hub gave no {wanted} of that name: "
             f"{cause_of(error)}. Check the name, Data.subset, Data.split and the network."
@@ -72,7 +93,7 @@ def _asking(name: str, wanted: str) -> Iterator[None]:
 
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:
-    """Tokenising shows its own, which follows the download."""
+    """Hides the libraries' progress bars. Tokenising shows its own, which keeps pace with the download."""
     import datasets
     import huggingface_hub
 

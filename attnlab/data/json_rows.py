@@ -15,48 +15,63 @@ from attnlab.data.columns import Fields, Row, find_columns, matches, not_text
 from attnlab.errors import InputError
 
 _DECODER = json.JSONDecoder(strict=False)
-_SPANS_LINES = re.compile(r"\s*(\[|\{\s*\n)")  # an array, or an indented object
+_SPANS_LINES = re.compile(r"\s*(\[|\{\s*\n)")  # The file begins with an array, or with an indented object.
 _NOT_SPACE = re.compile(r"\S")
-_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_FIRST_KEY = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def looks_like_json(head: str) -> bool:
-    return _RECORD.match(head) is not None
+    """Whether a text begins with a JSON object, or with an array of them."""
+    return _FIRST_KEY.match(head) is not None
 
 
 def read_json(path: Path, fields: Fields, encoding: str) -> Iterator[Row]:
-    """Whatever its suffix, the file may have one object a line, indented objects, or one array of objects."""
-    if not (head := files.read_head(path, encoding)):
+    """The wanted fields of each record.
+
+    Whatever its suffix, the file may have one object on each line, indented objects, or one array of objects. If only
+    one field is wanted, an array may also hold plain strings.
+    """
+    head = files.read_head(path, encoding)
+    if not head:
         return
-    spans_lines = _SPANS_LINES.match(head)
+    spans_lines = _SPANS_LINES.match(head) is not None
     unit = "record" if spans_lines else "line"
-    records = enumerate(_Values(path, encoding), start=1) if spans_lines else _lines(path, encoding)
-    columns: set[str] = set()
+    records = enumerate(_JsonValues(path, encoding), start=1) if spans_lines else _json_lines(path, encoding)
+    seen_keys: set[str] = set()
     for number, record in records:
-        if spans_lines and isinstance(record, str) and len(fields) == 1:  # an array of texts
+        if spans_lines and isinstance(record, str) and len(fields) == 1:
             record = dict.fromkeys(fields.values(), record)
         if not isinstance(record, dict):
             raise InputError(f"{path}, {unit} {number}, holds {type(record).__name__}, not one whole JSON object.")
         record = _flatten(record)
-        names = [name if name in record else [*matches(name, record), name][0] for name in fields.values()]
-        row = tuple(map(record.get, names))
+        keys = [name if name in record else _key_in_other_case(name, record) for name in fields.values()]
+        row = tuple(map(record.get, keys))
         for setting, text in zip(fields, row, strict=True):
             if isinstance(text, str):
                 try:
                     text.encode()
-                except UnicodeError as error:  # JSON can spell half of a surrogate pair, which is no character
+                except UnicodeError as error:  # JSON can spell half of a surrogate pair, which is no character.
                     raise InputError(f"{path}, {unit} {number}, is not valid text: {error}.") from error
             elif text is not None:
                 raise not_text(f"{path}, {unit} {number}", setting, fields[setting], type(text))
-        if not columns.issuperset(names):
-            columns.update(record)
+        if not seen_keys.issuperset(keys):
+            seen_keys.update(record)
         yield row
-    parents = {name.rpartition(".")[0] for name in columns}  # null in one row, an object in another
-    if columns or not spans_lines:
-        find_columns(path, sorted(columns - parents), fields)
+
+    # Some records may lack a wanted field, but it is an error if all do. A key that is null in one record and an object
+    # in another is not a column itself.
+    parent_keys = {key.rpartition(".")[0] for key in seen_keys}
+    if seen_keys or not spans_lines:
+        find_columns(path, sorted(seen_keys - parent_keys), fields)
 
 
-def _lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+def _key_in_other_case(name: str, record: dict[str, Any]) -> str:
+    """The record's own spelling of `name`, or `name` itself if the record has no such key."""
+    return next(iter(matches(name, record)), name)
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each line of a JSON Lines file that is not blank."""
     for number, line in enumerate(files.read_lines(path, encoding), start=1):
         if line and not line.isspace():
             try:
@@ -66,19 +81,22 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
                 raise InputError(
                     f"{path}, line {number}, is not valid JSON Lines: {cause}. Each line must be one whole JSON object."
                 ) from error
-            del line  # it may be as large as a book
+            del line  # It may be as large as a book, and would stay in memory while the caller has the record.
             yield number, record
 
 
-class _Values:
-    """The items of a file's JSON array, or the values that follow one another in it. `json.load` would hold all."""
+class _JsonValues:
+    """Streams the items of a file's JSON array, or the values that follow one another in the file.
+
+    `json.load` would hold them all in memory. This holds only a buffer of text, and a position in it.
+    """
 
     def __init__(self, path: Path, encoding: str) -> None:
         self._path = path
         self._chunks = files.read_text(path, encoding)
         self._text = ""
         self._position = 0
-        self._lines_dropped = 0
+        self._lines_dropped = 0  # The number of lines before the buffer, for error messages.
 
     def __iter__(self) -> Iterator[Any]:
         if not self._skip("["):
@@ -97,7 +115,7 @@ class _Values:
             )
 
     def _peek(self) -> str:
-        """Moves to the next character that is not white space, and gives it, or "" at the end of the file."""
+        """Moves to the next character that is not white space, and returns it. At the end of the file, returns ""."""
         while not (found := _NOT_SPACE.search(self._text, self._position)):
             self._position = len(self._text)
             if not self._read_more():
@@ -106,17 +124,20 @@ class _Values:
         return found[0]
 
     def _skip(self, character: str) -> bool:
-        is_next = self._peek() == character
-        self._position += is_next
-        return is_next
+        """Moves past `character` if it comes next, and returns whether it did."""
+        if self._peek() != character:
+            return False
+        self._position += 1
+        return True
 
     def _value(self) -> Any:
+        """Decodes the next value, and reads more of the file for as long as the value is incomplete."""
         self._peek()
         while True:
             try:
                 value, self._position = _DECODER.raw_decode(self._text, self._position)
                 return value
-            except json.JSONDecodeError as error:  # the value may go on in the next chunk
+            except json.JSONDecodeError as error:  # The value may go on in the next chunk.
                 if len(self._text) - self._position > files.MAX_ROW:
                     raise self._invalid(f"{error.msg}, within {files.MAX_ROW:,} characters", error.pos) from error
                 if not self._read_more():
@@ -125,7 +146,7 @@ class _Values:
                 raise self._invalid(str(error), self._position) from error
 
     def _read_more(self) -> bool:
-        """Doubles the unread text, so that a long value is decoded only a few times."""
+        """Doubles the unread text, so that a long value is decoded only a few times. At the end, returns False."""
         unread = self._text[self._position :]
         count = len(unread) // files.CHUNK + 1
         if not (more := list(islice(self._chunks, count))):

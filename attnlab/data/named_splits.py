@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from attnlab.data.files import CODE_SUFFIXES, stem_and_suffix, suffix_of
-from attnlab.data.folders import Listing, named, total_size
+from attnlab.data.files import CODE_SUFFIXES, name_parts, suffix_of
+from attnlab.data.folders import Listing, first_names, total_size
 from attnlab.errors import InputError
 
 _SPLIT_OF_WORD = {
@@ -16,25 +16,33 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _ANY_SPLIT_WORD = re.compile("|".join(_SPLIT_OF_WORD))
-_NUMBERING = {"of", "part", "shard", "chunk"}
-_HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
+_NUMBERING_WORDS = {"of", "part", "shard", "chunk"}  # These only number a split's files, and are ignored.
+_WORD = re.compile(r"[^\W\d_]+")  # A word is a run of letters.
+_HUB_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-\d{5}.*")
 
 
 class _Label(NamedTuple):
-    """The split word in the name of a file or a folder."""
+    """The split that the name of a file or a folder points to, and the name's other words.
+
+    wiki.valid.raw has the other words ("wiki",), and valid-00001-of-00002.parquet has none.
+    """
 
     split: str
-    other_words: tuple[str, ...]  # ("wiki",) for wiki.valid.raw, and none for valid-00001-of-00002.parquet
+    other_words: tuple[str, ...]
 
 
 class NamedSplits(NamedTuple):
+    """A listing, with its files grouped into splits."""
+
     listing: Listing
-    by_name: dict[str, list[Path]]  # empty if the files are not named as splits
+    by_name: dict[str, list[Path]]  # It is empty if the files are not named as splits.
 
     def unnamed(self) -> list[Path]:
         """The files that lie beside the splits, and are in none."""
+        if not self.by_name:
+            return []
         in_splits = {path for files in self.by_name.values() for path in files}
-        return [path for path in self.listing.files if path not in in_splits] if in_splits else []
+        return [path for path in self.listing.files if path not in in_splits]
 
     def choose(self, wanted: str) -> list[Path]:
         """The files of "all", of one split, or of several, as in "train+validation"."""
@@ -42,13 +50,15 @@ class NamedSplits(NamedTuple):
             return self.listing.files
         chosen = {path for name in wanted.split("+") for path in self._files_of(name.strip())}
         if not chosen.isdisjoint(self.by_name.get("train", ())):
-            self._require_clear()
+            self._require_most_text_in_splits()
         return [path for path in self.listing.files if path in chosen]
 
     def _files_of(self, name: str) -> list[Path]:
-        files = self.by_name.get(_SPLIT_OF_WORD.get(name, name)) or [
-            path for path in self.listing.files if name.lower() in map(_without_shard, _names(path, self.listing.root))
-        ]
+        """The files of a known split, or else the files that have `name` as their own name or a folder's."""
+        files = self.by_name.get(_SPLIT_OF_WORD.get(name, name))
+        if not files:
+            root = self.listing.root
+            files = [path for path in self.listing.files if name.lower() in map(_without_shard, _names(path, root))]
         if not files:
             raise InputError(
                 f"{self.listing.root} has no split {name!r}. Its files are named as these splits: "
@@ -56,38 +66,31 @@ class NamedSplits(NamedTuple):
             )
         return files
 
-    def _require_clear(self) -> None:
-        """Notes may lie beside the splits. But more text than they hold may be a copy of them, or the real corpus."""
+    def _require_most_text_in_splits(self) -> None:
+        """Refuses if the files beside the splits hold more text, as they may be a copy or the real corpus."""
         others = self.unnamed()
         if others and 2 * total_size(others) >= total_size(self.listing.files):
             raise InputError(
                 f"{self.listing.root} has files named as splits ({', '.join(self.by_name)}), but most of its text is "
-                f"in others: {named(others, self.listing.root)}. Name the training files by a path or a glob, or set "
+                f"in others: {first_names(others, self.listing.root)}. Name the training files by a path or a glob, or set "
                 "Data.split='all' to read every file."
             )
 
 
 def group_by_split(listing: Listing) -> dict[str, list[Path]]:
-    """Where no file is named for training, those that have no split's name are the training split."""
+    """The files of each split, or an empty dict if the files are not named as splits.
+
+    If no file is named for training, the files that have no split's name are the training split.
+    """
     if listing.root.is_file():
         return {}
-    candidates = (path for path in listing.files if _ANY_SPLIT_WORD.search(str(path).lower()))  # a quick first test
-    labels = {path: label for path in candidates if (label := _label(path, listing.root))}
-    if len(labels) < len(listing.files):
-        # "the_train.txt" is a novel, unless there is also "the_test.txt".
-        splits_of = defaultdict(set)
-        for label in labels.values():
-            splits_of[label.other_words].add(label.split)
-        labels = {
-            path: label
-            for path, label in labels.items()
-            if not label.other_words or len(splits_of[label.other_words]) > 1
-        }
+    labels = _credible_labels(listing)
     splits = {label.split for label in labels.values()}
     if len(splits) <= 1 and all(label.other_words for label in labels.values()):
         return {}
     if "train" not in splits and any(suffix_of(path) in CODE_SUFFIXES for path in listing.files):
-        return {}  # the test/ and dev/ folders of a program
+        return {}  # These are the test/ and dev/ folders of a program.
+
     groups = defaultdict(list)
     for path in listing.files:
         if path in labels:
@@ -95,35 +98,67 @@ def group_by_split(listing: Listing) -> dict[str, list[Path]]:
         elif "train" not in splits:
             groups["train"].append(path)
         elif shard := _HUB_SHARD.fullmatch(path.name):
-            # A split of another name, such as "unsupervised". `save_to_disk` gives each split a folder.
-            groups[path.parent.name if path.with_name("state.json").exists() else shard[1]].append(path)
+            # This split has another name, such as "unsupervised". `save_to_disk` gives that name to the folder.
+            is_from_save_to_disk = path.with_name("state.json").exists()
+            groups[path.parent.name if is_from_save_to_disk else shard["split"]].append(path)
     return {} if groups.keys() == {"train"} else dict(groups)
 
 
+def _credible_labels(listing: Listing) -> dict[Path, _Label]:
+    """The label of each file whose name really seems to mean a split.
+
+    Unless every file has a label, a name with other words counts only if another split has the same ones. So
+    the_train.txt is a novel, unless there is also the_test.txt.
+    """
+    labels = {}
+    for path in listing.files:
+        # The search is a quick first test, which most files of a large folder fail.
+        if _ANY_SPLIT_WORD.search(str(path).lower()) and (label := _label(path, listing.root)):
+            labels[path] = label
+    if len(labels) == len(listing.files):
+        return labels
+
+    splits_by_other_words = defaultdict(set)
+    for label in labels.values():
+        splits_by_other_words[label.other_words].add(label.split)
+    return {
+        path: label
+        for path, label in labels.items()
+        if not label.other_words or len(splits_by_other_words[label.other_words]) > 1
+    }
+
+
 def _names(path: Path, root: Path) -> list[str]:
-    """The folders from `root` down, then the file's stem. train.py and test_x.py are programs, so they have none."""
-    stem, suffix = stem_and_suffix(path)
+    """The names that may tell a file's split, in lower case: those of its folders below `root`, and then its own."""
+    stem, suffix, _ = name_parts(path)
     folders = [part.lower() for part in path.parts[len(root.parts) : -1]]
-    return folders if suffix in CODE_SUFFIXES else [*folders, stem + suffix * (suffix[1:] in _SPLIT_OF_WORD)]
+    if suffix in CODE_SUFFIXES:  # train.py and test_x.py are programs, so their own names tell nothing.
+        return folders
+    suffix_is_split = suffix.removeprefix(".") in _SPLIT_OF_WORD  # As in corpus.train.
+    return [*folders, stem + suffix if suffix_is_split else stem]
 
 
 def _label(path: Path, root: Path) -> _Label | None:
-    """A name that is only a split word comes first, then the outermost."""
+    """The label of a file. If several of its names have a split's word, one with no other words wins, or the first."""
     labels = []
     for name in _names(path, root):
-        words = [word for word in re.findall(r"[^\W\d_]+", name) if word not in _NUMBERING]
+        words = [word for word in _WORD.findall(name) if word not in _NUMBERING_WORDS]
         if split_words := [word for word in words if word in _SPLIT_OF_WORD]:
-            words.remove(split_words[-1])
-            labels.append(_Label(_SPLIT_OF_WORD[split_words[-1]], tuple(words)))
+            split_word = split_words[-1]
+            words.remove(split_word)
+            labels.append(_Label(_SPLIT_OF_WORD[split_word], tuple(words)))
     return min(labels, key=lambda label: bool(label.other_words), default=None)
 
 
 def _without_shard(name: str) -> str:
-    return shard[1] if (shard := _HUB_SHARD.fullmatch(name)) else name
+    """A name without the Hub's numbering: train-00001-of-00002 gives train."""
+    shard = _HUB_SHARD.fullmatch(name)
+    return shard["split"] if shard else name
 
 
 def common_path(chosen: list[Path], listing: Listing) -> Path | None:
     """The file or folder that holds the chosen files and no others, if there is one."""
     common = Path(os.path.commonpath(chosen))
-    count = len(common.parts)
-    return common if sum(path.parts[:count] == common.parts for path in listing.files) == len(chosen) else None
+    depth = len(common.parts)
+    files_under_common = sum(path.parts[:depth] == common.parts for path in listing.files)
+    return common if files_under_common == len(chosen) else None

@@ -1,10 +1,11 @@
-"""The rows that each shape of model learns from, and is scored on."""
+"""The rows that each shape of model learns from and is scored on: next tokens, masked tokens and translations."""
 
 import logging
+import math
 
 import numpy as np
 
-from attnlab.data.batches import Batch, Integers
+from attnlab.data.batches import Batch, Integers, last_positions_mask
 from attnlab.data.corpus import Corpus, Pairs
 from attnlab.data.packing import Pieces, pack
 from attnlab.data.tokenizers import Tokenizer
@@ -14,79 +15,123 @@ logger = logging.getLogger(__name__)
 
 
 class NextTokens:
-    """Windows of `length` tokens, `stride` apart, that each score their last `stride` targets.
+    """A decoder's rows: windows of `length` tokens, `stride` apart, that each score their last `stride` targets.
 
-    In training, the stream is a ring that turns by a random amount each epoch, and the target after a document's
-    last token is `end_id`, so that the model learns to end a document. None stands for the next one's start token.
-    In evaluation each token of the text is a target once, and no other.
+    In training, the stream wraps round, and all windows shift by a random offset in each epoch. The target after a
+    document's last token is `end_id`, so that the model learns to end a document. If that is None, the target is the
+    next document's start token.
+
+    In evaluation, each token of the text is scored exactly once, and no start token or end token is.
     """
 
     def __init__(
         self, corpus: Corpus, length: int, stride: int, training: bool = False, end_id: int | None = None
     ) -> None:
-        self.corpus, self.length, self.stride, self.training = corpus, length, stride, training
+        self.corpus = corpus
+        self.length = length
+        self.stride = stride
+        self.training = training
         self.end_id = end_id
 
     def __len__(self) -> int:
-        return -(-(int(self.corpus.offsets[-1]) - (not self.training)) // self.stride)
+        stream_length = int(self.corpus.offsets[-1])
+        targets = stream_length if self.training else stream_length - 1  # Without wrapping, nothing predicts the first.
+        return math.ceil(targets / self.stride)
 
     def take(self, index: Integers, salt: Integers) -> Batch:
-        total = self.corpus.offsets[-1]
-        places = ((index + 1) * self.stride + salt % total)[:, None] + np.arange(-self.length, 1)
-        stream = self.corpus.take(places % total)
-        documents = np.searchsorted(self.corpus.offsets, places % total, side="right")
-        opens = self.corpus.offsets[documents - 1] == places % total
-        segment_ids = 1 + np.cumsum(opens[:, :-1], axis=1, dtype=np.int32)
-        scored = np.broadcast_to(np.arange(self.length) >= self.length - self.stride, segment_ids.shape)
+        stream_length = self.corpus.offsets[-1]
+        last_targets = (index + 1) * self.stride + salt % stream_length
+
+        # A window has `length` + 1 tokens: the inputs are all but the last, and the targets are all but the first.
+        positions = last_targets[:, None] + np.arange(-self.length, 1)
+        wrapped_positions = positions % stream_length
+        window = self.corpus.take(wrapped_positions)
+        documents = np.searchsorted(self.corpus.offsets, wrapped_positions, side="right") - 1
+        is_start_token = self.corpus.offsets[documents] == wrapped_positions
+
+        tokens = window[:, :-1]
+        segment_ids = 1 + np.cumsum(is_start_token[:, :-1], axis=1, dtype=np.int32)
+        targets = window[:, 1:]
+        ends_document = is_start_token[:, 1:]
+        if self.end_id is not None:
+            targets = np.where(ends_document, self.end_id, targets)
+
+        scored = last_positions_mask(len(index), self.length, self.stride)
         if not self.training:
-            segment_ids *= (places[:, :-1] >= 0) & (places[:, 1:] < total)
-            scored = scored & (segment_ids > 0) & ~opens[:, 1:]
-        targets = stream[:, 1:] if self.end_id is None else np.where(opens[:, 1:], self.end_id, stream[:, 1:])
-        return Batch(stream[:, :-1], segment_ids, targets, scored)
+            is_inside_stream = (positions[:, :-1] >= 0) & (positions[:, 1:] < stream_length)
+            segment_ids *= is_inside_stream
+            scored = scored & is_inside_stream & ~ends_document
+        return Batch(tokens, segment_ids, targets, scored)
 
 
 class MaskedTokens:
-    """BERT's objective. Of the chosen tokens, 80% become the mask token, 10% a random one, and 10% stay."""
+    """An encoder's rows, for BERT's masked language modelling. A row packs up to `max_documents` documents.
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, length: int, documents: int, share: float) -> None:
-        self.tokenizer, self.length, self.share = tokenizer, length, share
+    Each token is chosen as a target with the probability `masked_fraction`. Of the chosen tokens, 80% become the mask
+    token, 10% become a random token, and 10% stay as they are.
+    """
+
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, length: int, max_documents: int, masked_fraction: float
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.length = length
+        self.masked_fraction = masked_fraction
         self.pieces = Pieces.documents(corpus).cut(length)
-        self.firsts = pack([self.pieces], length, documents)
+        self.first_pieces = pack([self.pieces], length, max_documents)
 
     def __len__(self) -> int:
-        return len(self.firsts) - 1
+        return len(self.first_pieces) - 1
 
     def take(self, index: Integers, salt: Integers) -> Batch:
-        targets, segment_ids = self.pieces.fill(self.firsts[index], self.firsts[index + 1], self.length)
+        targets, segment_ids = self.pieces.fill_rows(
+            self.first_pieces[index], self.first_pieces[index + 1], self.length
+        )
+
+        # Each token gets three uniform numbers. Each row has its own generator, so it is the same in any batch.
         draws = [np.random.default_rng(seed).random((3, self.length)) for seed in zip(salt, index, strict=True)]
-        choice, treatment, other = np.stack(draws, axis=1)
-        scored = (choice < self.share) & (segment_ids > 0) & (targets != self.tokenizer.start_id)
-        mask_id = self.tokenizer.vocab_size  # the model has one more token than the tokenizer
-        changed = np.where(treatment < 0.8, mask_id, (other * self.tokenizer.vocab_size).astype(np.int32))
-        return Batch(np.where(scored & (treatment < 0.9), changed, targets), segment_ids, targets, scored)
+        choice_draws, corruption_draws, token_draws = np.stack(draws, axis=1)
+
+        is_text = (segment_ids > 0) & (targets != self.tokenizer.start_id)
+        scored = is_text & (choice_draws < self.masked_fraction)
+        mask_id = self.tokenizer.vocab_size  # The model has one more token than the tokenizer.
+        random_ids = (token_draws * self.tokenizer.vocab_size).astype(np.int32)
+        replacements = np.where(corruption_draws < 0.8, mask_id, random_ids)
+        tokens = np.where(scored & (corruption_draws < 0.9), replacements, targets)
+        return Batch(tokens, segment_ids, targets, scored)
 
 
 class Translations:
-    """Whole pairs, packed. A target text ends with `end_id`. Pairs that do not fit a row are left out."""
+    """An encoder-decoder's rows, which each pack up to `max_documents` whole pairs.
 
-    def __init__(self, pairs: Pairs, end_id: int, length: int, documents: int) -> None:
+    The target after a target text's last token is `end_id`. Pairs that do not fit in a row are left out.
+    """
+
+    def __init__(self, pairs: Pairs, end_id: int, length: int, max_documents: int) -> None:
         self.end_id = end_id
         self.length = length
-        sides = [Pieces.documents(corpus) for corpus in pairs]
-        longer = np.maximum(sides[0].lengths, sides[1].lengths)
-        if longer.min() > length:
-            raise InputError(f"No pair fits in SEQ_LEN, {length}: the shortest needs {longer.min()} tokens.")
-        if left_out := (longer > length).sum():
-            logger.warning("Left out %d of %d pairs that are longer than %d tokens.", left_out, len(longer), length)
-        self.sides = [side.select(longer <= length) for side in sides]
-        self.firsts = pack(self.sides, length, documents)
+        sources = Pieces.documents(pairs.source)
+        targets = Pieces.documents(pairs.target)
+        needed = np.maximum(sources.lengths, targets.lengths)
+        fits = needed <= length
+        if not fits.any():
+            raise InputError(f"No pair fits in SEQ_LEN, {length}: the shortest needs {needed.min()} tokens.")
+        if not fits.all():
+            logger.warning("Left out %d of %d pairs that are longer than %d tokens.", (~fits).sum(), len(fits), length)
+        self.sources = sources.select(fits)
+        self.targets = targets.select(fits)
+        self.first_pieces = pack([self.sources, self.targets], length, max_documents)
 
     def __len__(self) -> int:
-        return len(self.firsts) - 1
+        return len(self.first_pieces) - 1
 
     def take(self, index: Integers, salt: Integers) -> Batch:
-        source, (tokens, ids) = (
-            side.fill(self.firsts[index], self.firsts[index + 1], self.length) for side in self.sides
-        )
-        continues = np.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (0, 1)))
-        return Batch(tokens, ids, np.where(continues, np.roll(tokens, -1, axis=1), self.end_id), ids > 0, *source)
+        first_pieces = self.first_pieces[index]
+        stop_pieces = self.first_pieces[index + 1]
+        source, source_segment_ids = self.sources.fill_rows(first_pieces, stop_pieces, self.length)
+        tokens, segment_ids = self.targets.fill_rows(first_pieces, stop_pieces, self.length)
+
+        next_is_same_segment = np.pad(segment_ids[:, 1:] == segment_ids[:, :-1], ((0, 0), (0, 1)))
+        targets = np.where(next_is_same_segment, np.roll(tokens, -1, axis=1), self.end_id)
+        scored = segment_ids > 0
+        return Batch(tokens, segment_ids, targets, scored, source, source_segment_ids)

@@ -9,11 +9,15 @@ _USUAL_END_TOKENS = ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>
 
 
 def special_tokens(backend: tokenizers.Tokenizer) -> dict[str, int]:
+    """The id of each special token, by its spelling."""
     return {token.content: index for index, token in backend.get_added_tokens_decoder().items() if token.special}
 
 
 def find_start_id(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> int | None:
-    """BOS, else EOS, else CLS: as the settings name it, or else by its usual spelling."""
+    """The token to open each document with, or None if the tokenizer has none that serves.
+
+    It is the BOS, EOS or CLS token that the settings name, in that order, or else one with a usual spelling.
+    """
     settings = files.merged_settings()
     for role in ("bos", "eos", "cls"):
         if (named_id := _named_id(backend, settings, role)) is not None:
@@ -22,22 +26,28 @@ def find_start_id(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> int |
 
 
 def find_end_ids(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> list[int]:
-    """The tokenizer's own EOS first, and then the other ids at which its model stops generating."""
+    """The tokenizer's own EOS, followed by the other ids at which its model stops generating. It may be empty."""
     settings = files.merged_settings()
     if "added_tokens_decoder" not in files.settings(TOKENIZER_CONFIG):
-        settings |= files.settings(SPECIAL_TOKENS)  # in this older layout, transformers lets the map decide
+        # This is the older layout, in which transformers lets special_tokens_map.json override the other files.
+        settings |= files.settings(SPECIAL_TOKENS)
     candidates = [_named_id(backend, settings, "eos"), *listed_end_ids(settings)]
-    ids = [each for each in candidates if _is_token(backend, each)] or [_usual_id(backend, _USUAL_END_TOKENS)]
-    return [each for each in dict.fromkeys(ids) if each is not None]
+    ids = [token_id for token_id in candidates if _is_token(backend, token_id)]
+    if not ids:
+        ids = [_usual_id(backend, _USUAL_END_TOKENS)]
+    return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
 
 
 def listed_end_ids(settings: Settings) -> list[int]:
-    """A config's `eos_token_id`, which may be null, one id or a list."""
+    """A config's `eos_token_id` as a list. The config may have null, one id or a list."""
     listed = settings.get("eos_token_id")
-    return listed if isinstance(listed, list) else [] if listed is None else [listed]
+    if listed is None:
+        return []
+    return listed if isinstance(listed, list) else [listed]
 
 
 def _named_id(backend: tokenizers.Tokenizer, settings: Settings, role: str) -> int | None:
+    """The token that the settings give for a role such as "bos", by its spelling or else by its id."""
     token = settings.get(f"{role}_token")
     if isinstance(token, dict):
         token = token.get("content")
@@ -48,6 +58,7 @@ def _named_id(backend: tokenizers.Tokenizer, settings: Settings, role: str) -> i
 
 
 def _usual_id(backend: tokenizers.Tokenizer, spellings: tuple[str, ...]) -> int | None:
+    """The first of `spellings` that is a special token of this tokenizer."""
     special = special_tokens(backend)
     return next((special[token] for token in spellings if token in special), None)
 

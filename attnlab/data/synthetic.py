@@ -1,4 +1,8 @@
-"""Tasks that can be solved only by reaching far back. Each is a training source and a test."""
+"""Synthetic long-range tasks: passkey retrieval, associative recall and copying.
+
+Each serves both as training data and as a test. A task has the score of random guessing as `chance`, and a `metric`:
+"exact" counts an example only if its whole answer is right, and "accuracy" counts each token.
+"""
 
 import dataclasses
 import functools
@@ -17,20 +21,20 @@ type Tokens = Int[np.ndarray, "tokens"]
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """Filler goes round the clue until the row is full. The question ends the row."""
+    """The parts of one row, which is: the start token, filler, the clue, more filler, and the question."""
 
-    clue: Tokens
-    question: Tokens
-    answers: Bool[np.ndarray, "question"]
-    filler: Tokens
-    depth: float = 0.0  # the share of the filler that lies before the clue
+    clue: Tokens  # What the model must remember.
+    question: Tokens  # It includes the answer.
+    is_answer: Bool[np.ndarray, "question"]  # Which tokens of the question are scored.
+    filler: Tokens  # It is repeated until the row is full.
+    depth: float = 0.0  # The fraction of the filler that lies before the clue.
 
 
 @dataclasses.dataclass(frozen=True)
 class Passkey:
-    """A five-digit number hidden in filler (after Mohtashami and Jaggi 2023). It counts only if all of it is right."""
+    """Passkey retrieval (after Mohtashami and Jaggi 2023): a five-digit number is hidden in filler, and asked for."""
 
-    depth: float | None = None  # from 0, the start, to 1, the end. None: anywhere
+    depth: float | None = None  # Where the number is, from 0 at the start to 1 at the end. None is random.
 
     chance = 1 / 90_000
     metric = "exact"
@@ -43,17 +47,24 @@ class Passkey:
     def example(self, rng: np.random.Generator, tokenizer: Tokenizer) -> Example:
         _require_digits(tokenizer)
         key = f" {rng.integers(10_000, 100_000)}"
-        prompt, answer = _encode(tokenizer, " The pass key was"), tokenizer.encode(key)
-        question = np.concatenate([prompt, answer])
-        filler = _encode(tokenizer, " The river runs on. The hills stand still. A day goes by.")
-        clue, answers = tokenizer.encode(f" The pass key is{key}."), np.arange(len(question)) >= len(prompt)
-        return Example(clue, question, answers, filler, rng.random() if self.depth is None else self.depth)
+        prompt = _encode_cached(tokenizer, " The pass key was")
+        question = np.concatenate([prompt, tokenizer.encode(key)])
+        return Example(
+            clue=tokenizer.encode(f" The pass key is{key}."),
+            question=question,
+            is_answer=np.arange(len(question)) >= len(prompt),
+            filler=_encode_cached(tokenizer, " The river runs on. The hills stand still. A day goes by."),
+            depth=rng.random() if self.depth is None else self.depth,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Recall:
-    """Multi-query associative recall (after Arora et al. 2023): pairs of a key and a value, and after the gap each
-    key once more, in another order. Values may repeat, so that none can be found by elimination."""
+    """Multi-query associative recall (after Arora et al. 2023).
+
+    The clue is pairs of a key and a value. After the filler, each key comes once more, in another order, and its value
+    is scored. Values may repeat, so that none can be found by elimination.
+    """
 
     pairs: int = 8
 
@@ -66,15 +77,20 @@ class Recall:
             raise InputError(f"Recall.pairs must be from 1 to 26, not {self.pairs}.")
 
     def example(self, rng: np.random.Generator, tokenizer: Tokenizer) -> Example:
-        keys = rng.choice(_symbols(tokenizer, string.ascii_lowercase), self.pairs, replace=False)
-        pairs = np.stack([keys, rng.choice(_symbols(tokenizer, string.ascii_uppercase), self.pairs)], axis=1)
-        answers = np.arange(pairs.size) % 2 == 1
-        return Example(pairs.ravel(), rng.permutation(pairs).ravel(), answers, _symbols(tokenizer, "."))
+        keys = rng.choice(_character_ids(tokenizer, string.ascii_lowercase), self.pairs, replace=False)
+        values = rng.choice(_character_ids(tokenizer, string.ascii_uppercase), self.pairs)
+        pairs = np.stack([keys, values], axis=1)
+        return Example(
+            clue=pairs.ravel(),
+            question=rng.permutation(pairs).ravel(),
+            is_answer=np.tile([False, True], self.pairs),
+            filler=_character_ids(tokenizer, "."),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Copy:
-    """Random letters, and after the gap and a colon the same again."""
+    """Copying: `length` random letters are scored when they come again, after the filler and a colon."""
 
     length: int = 16
 
@@ -86,55 +102,72 @@ class Copy:
         require_at_least(1, self, "length")
 
     def example(self, rng: np.random.Generator, tokenizer: Tokenizer) -> Example:
-        letters = rng.choice(_symbols(tokenizer, string.ascii_lowercase), self.length)
-        dot, colon = _symbols(tokenizer, ".:")
-        return Example(letters, np.append(colon, letters), np.arange(self.length + 1) > 0, np.array([dot]))
+        letters = rng.choice(_character_ids(tokenizer, string.ascii_lowercase), self.length)
+        dot, colon = _character_ids(tokenizer, ".:")
+        question = np.append(colon, letters)
+        return Example(clue=letters, question=question, is_answer=np.arange(len(question)) > 0, filler=np.array([dot]))
 
 
 Task = Passkey | Recall | Copy
 
 
 class TaskRows:
-    """One example a row. Only the answers are scored, and evaluation draws other examples than training."""
+    """`count` rows that each hold one example of a task, for a model that scores the last `stride` targets of a row.
+
+    Only the answers are scored. The salt differs in evaluation, which therefore draws other examples than training.
+    """
 
     def __init__(self, task: Task, tokenizer: Tokenizer, length: int, stride: int, count: int) -> None:
-        self.task, self.tokenizer, self.length, self.count = task, tokenizer, length, count
+        self.task = task
+        self.tokenizer = tokenizer
+        self.length = length
+        self.count = count
         sample = task.example(np.random.default_rng(0), tokenizer)
-        if (needed := len(sample.question) - sample.answers.argmax()) > stride:
-            raise InputError(f"{task} has answers in its last {needed} tokens, and this model scores {stride}.")
-        self._row(0, 0)
+        answer_span = len(sample.question) - sample.is_answer.argmax()
+        if answer_span > stride:
+            raise InputError(f"{task} has answers in its last {answer_span} tokens, and this model scores {stride}.")
+        self._row(0, 0)  # This raises now, before any work is done, if an example does not fit in a row.
 
     def __len__(self) -> int:
         return self.count
 
     def take(self, index: Integers, salt: Integers) -> Batch:
-        stream, answers = map(np.stack, zip(*map(self._row, index, salt), strict=True))
-        return Batch(stream[:, :-1], np.ones_like(stream[:, 1:]), stream[:, 1:], answers[:, 1:])
+        rows = [self._row(row_index, row_salt) for row_index, row_salt in zip(index, salt, strict=True)]
+        tokens = np.stack([row_tokens for row_tokens, _ in rows])
+        is_answer = np.stack([row_is_answer for _, row_is_answer in rows])
+        inputs = tokens[:, :-1]
+        return Batch(inputs, segment_ids=np.ones_like(inputs), targets=tokens[:, 1:], scored=is_answer[:, 1:])
 
     def _row(self, index: int, salt: int) -> tuple[Tokens, Bool[np.ndarray, "tokens"]]:
+        """The `length` + 1 tokens of one example, and which of them are answers."""
         example = self.task.example(np.random.default_rng([salt, index]), self.tokenizer)
-        gap = self.length - len(example.clue) - len(example.question)
-        if gap < 0:
-            raise InputError(f"{self.task} needs a sequence of {self.length - gap} tokens or more, not {self.length}.")
-        before, after = np.split(np.resize(example.filler, gap), [round(example.depth * gap)])
-        stream = np.concatenate([[self.tokenizer.start_id], before, example.clue, after, example.question])
-        return stream.astype(np.int32), np.pad(example.answers, (len(stream) - len(example.answers), 0))
+        needed = len(example.clue) + len(example.question)
+        if needed > self.length:
+            raise InputError(f"{self.task} needs a sequence of {needed} tokens or more, not {self.length}.")
+        filler = np.resize(example.filler, self.length - needed)
+        clue_at = round(example.depth * len(filler))
+        parts = [[self.tokenizer.start_id], filler[:clue_at], example.clue, filler[clue_at:], example.question]
+        tokens = np.concatenate(parts).astype(np.int32)
+        is_answer = np.pad(example.is_answer, (len(tokens) - len(example.question), 0))
+        return tokens, is_answer
 
 
 @functools.lru_cache(maxsize=16)
-def _encode(tokenizer: Tokenizer, text: str) -> Tokens:
+def _encode_cached(tokenizer: Tokenizer, text: str) -> Tokens:
     return tokenizer.encode(text)
 
 
 @functools.lru_cache(maxsize=16)
 def _require_digits(tokenizer: Tokenizer) -> None:
-    """If digits became the unknown token, all keys would look the same, and any model would seem to find them."""
+    """Refuses a tokenizer that loses digits. All keys would look the same, and any model would seem to find them."""
     if tokenizer.lost_share(string.digits):
         raise InputError(f"The tokenizer {tokenizer.name} cannot write the digits of a pass key.")
 
 
 @functools.lru_cache(maxsize=16)
-def _symbols(tokenizer: Tokenizer, characters: str) -> Tokens:
+def _character_ids(tokenizer: Tokenizer, characters: str) -> Tokens:
+    """The token of each character. A tokenizer that gives two of them the same token, or ignores case, is refused."""
+    # The last token is the character's own, since some tokenizers put a space before a text.
     ids = np.array([tokenizer.encode(character)[-1] for character in characters])
     if len(set(ids)) < len(ids) or tokenizer.encode("a")[-1] == tokenizer.encode("A")[-1]:
         raise InputError(f"The tokenizer {tokenizer.name} lacks a token of its own for each of {characters!r}.")

@@ -1,4 +1,4 @@
-"""Reads the text columns of Parquet and Arrow files, in memory for a few rows."""
+"""Reads the text columns of Parquet and Arrow files, a few rows at a time."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +10,8 @@ from attnlab.data.columns import Fields, Row, find_columns, not_text
 from attnlab.data.files import CHUNK, reading
 from attnlab.errors import InputError, cause_of
 
+_MAX_BATCH_ROWS = 1000
+
 
 def read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
     with reading(path), path.open("rb") as stream:
@@ -18,27 +20,28 @@ def read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
             columns = find_columns(path, _flattened(file.schema_arrow.empty_table()).column_names, fields)
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
-                rows = _rows_in_a_chunk(group.num_rows, group.total_byte_size)
-                batches = file.iter_batches(rows, [index], columns, use_threads=False)
-                yield from select(path, map(pa.table, batches), fields)
+                batch_size = _rows_per_batch(group.num_rows, group.total_byte_size)
+                batches = file.iter_batches(batch_size, row_groups=[index], columns=columns, use_threads=False)
+                yield from text_rows(path, map(pa.table, batches), fields)
         except pa.ArrowException as error:
             raise InputError(f"Cannot read {path} as Parquet: {cause_of(error)}. Check that it is whole.") from error
 
 
 def read_arrow(path: Path, fields: Fields) -> Iterator[Row]:
-    """Arrow's streaming format, which `save_to_disk` writes."""
+    """Reads a file in Arrow's streaming format, which `save_to_disk` writes."""
     with reading(path), path.open("rb") as stream:
         try:
             for batch in pa.ipc.open_stream(stream):
-                parts = pa.table(batch).to_batches(_rows_in_a_chunk(batch.num_rows, batch.nbytes))
-                yield from select(path, map(pa.table, parts), fields)
+                parts = pa.table(batch).to_batches(_rows_per_batch(batch.num_rows, batch.nbytes))
+                yield from text_rows(path, map(pa.table, parts), fields)
         except pa.ArrowException as error:
             raise InputError(
                 f"Cannot read {path} as an Arrow stream: {cause_of(error)}. Check that it is whole."
             ) from error
 
 
-def select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> Iterator[Row]:
+def text_rows(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> Iterator[Row]:
+    """The wanted columns of each row of these tables. An error names their source as `where`."""
     for table in map(_flattened, tables):
         columns = [table[name].to_pylist() for name in find_columns(where, table.column_names, fields)]
         for setting, column in zip(fields, columns, strict=True):
@@ -47,9 +50,13 @@ def select(where: Path | str, tables: Iterable[pa.Table], fields: Fields) -> Ite
         yield from zip(*columns, strict=True)
 
 
-def _rows_in_a_chunk(rows: int, byte_count: int) -> int:
-    return min(rows * CHUNK // max(byte_count, 1) + 1, 1000)
+def _rows_per_batch(rows: int, byte_count: int) -> int:
+    """How many rows hold about `CHUNK` bytes, if these `rows` hold `byte_count` in all."""
+    return min(rows * CHUNK // max(byte_count, 1) + 1, _MAX_BATCH_ROWS)
 
 
 def _flattened(table: pa.Table) -> pa.Table:
-    return _flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
+    """The table with each nested field as a column of its own, such as "translation.en"."""
+    while any(pa.types.is_struct(column_type) for column_type in table.schema.types):
+        table = table.flatten()
+    return table

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import batched, chain
 from pathlib import Path
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import tokenizers
@@ -25,27 +25,39 @@ type Ids = Int[np.ndarray, "tokens"]
 
 # A long text is encoded in sections of about this many characters: the library needs over 100 bytes for each.
 SECTION = 1 << 15
-_CONTEXT = 256
-_ADDED_START_TOKEN = "<|start|>"
+_OVERLAP = 256  # Neighbouring sections overlap by this many characters.
+_SECTIONS_PER_BATCH = 32
+_ADDED_START_TOKEN = "<|start|>"  # The spelling of the start token, where attnlab has to add one.
 
 
 class Tokenizer(ABC):
-    """Encoding adds no special tokens, and text that spells one stays text."""
+    """Turns text into token ids and back. Encoding adds no special tokens, and text that spells one stays text.
+
+    Attributes:
+        start_id: The token that opens every document.
+        end_id: EOS, or the start token if there is none.
+        stop_ids: The tokens that end a generated text.
+        fallback_ids: The tokens for single bytes, which spell whatever the vocabulary has no token for.
+        fingerprint: A hash. Tokenizers with the same fingerprint give the same tokens.
+        opens_prompts: Whether a prompt gets the start token, as a document does.
+        is_pretrained: Whether it comes straight from a Hugging Face model, and not from a run.
+        trained_length: The longest context at which a run has trained with it.
+    """
 
     name: str
     vocab_size: int
-    start_id: int  # opens every document
-    end_id: int  # EOS, or the start token if there is none
-    stop_ids: tuple[int, ...]  # they end a generated text
+    start_id: int
+    end_id: int
+    stop_ids: tuple[int, ...]
     special_ids: frozenset[int]
-    fallback_ids: frozenset[int] = frozenset()  # single bytes, which spell what the vocabulary has no token for
-    fingerprint: str  # tokenizers with the same fingerprint give the same tokens
-    opens_prompts = True  # a prompt gets the start token, as a document does
-    is_pretrained = False  # it comes from a Hugging Face model, and not from a run
-    trained_length = 0  # the longest context at which a run has trained with it
+    fallback_ids: frozenset[int] = frozenset()
+    fingerprint: str
+    opens_prompts = True
+    is_pretrained = False
+    trained_length = 0
 
     def for_run(self, opens_prompts: bool, end_id: int, length: int) -> Self:
-        """This tokenizer as a run keeps it, which trains at that length and ends its documents with `end_id`."""
+        """A copy of this tokenizer for a run that trains at that `length`, and ends documents with `end_id`."""
         tokenizer = copy.copy(self)
         tokenizer.opens_prompts = opens_prompts
         tokenizer.stop_ids = tuple(dict.fromkeys([*self.stop_ids, end_id]))
@@ -53,27 +65,40 @@ class Tokenizer(ABC):
         return tokenizer
 
     def require_embedded(self, ids: Int[np.ndarray, "*shape"], table_size: int | None) -> None:
-        """A model may lack some of its tokenizer's tokens, such as one added for padding. Using one is an error."""
-        if table_size is not None and (largest := int(ids.max(initial=0))) >= table_size:
-            [piece] = self.pieces([largest])
-            use = {self.end_id: "Documents end with", self.start_id: "Documents begin with"}.get(
-                largest, "The text has"
-            )
-            raise InputError(
-                f"{use} the token {piece!r}, whose id is {largest}, and the model's embedding table ends at id "
-                f"{table_size - 1}. The tokenizer {self.name} has tokens that this model lacks."
-            )
+        """Raises if any of `ids` lies past the end of an embedding table with `table_size` rows.
+
+        That can happen because a model may lack some of its tokenizer's tokens, such as one that was added for padding.
+        """
+        if table_size is None:
+            return
+        largest = int(ids.max(initial=0))
+        if largest < table_size:
+            return
+        if largest == self.start_id:
+            use = "Documents begin with"
+        elif largest == self.end_id:
+            use = "Documents end with"
+        else:
+            use = "The text has"
+        [piece] = self.pieces([largest])
+        raise InputError(
+            f"{use} the token {piece!r}, whose id is {largest}, and the model's embedding table ends at id "
+            f"{table_size - 1}. The tokenizer {self.name} has tokens that this model lacks."
+        )
 
     def encode(self, text: str) -> Ids:
+        """The ids of a text, without any special tokens."""
         return np.concatenate([np.empty(0, np.int32), *self.encode_stream([text])])
 
     def lost_share(self, text: str) -> float:
-        """The share of the text's UTF-8 bytes that encoding and decoding drop or change.
+        """The fraction of the text's UTF-8 bytes that encoding and then decoding drops or changes.
 
         White space round the text does not count, since many decoders strip it, and nor does what a decoder adds.
         """
-        lost = Counter(text.strip()) - Counter(self.decode(self.encode(text)))
-        return sum(count * len(character.encode()) for character, count in lost.items()) / max(len(text.encode()), 1)
+        round_trip = self.decode(self.encode(text))
+        lost_characters = Counter(text.strip()) - Counter(round_trip)
+        lost_bytes = sum(count * len(character.encode()) for character, count in lost_characters.items())
+        return lost_bytes / max(len(text.encode()), 1)
 
     @property
     @abstractmethod
@@ -112,6 +137,8 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
+    """The ids 0 to 255 are the bytes of UTF-8, and 256 is the start token."""
+
     name = fingerprint = "bytes"
     vocab_size = 257
     start_id = end_id = 256
@@ -124,21 +151,27 @@ class ByteTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
         encoded = [text.encode() for text in texts]
-        return np.frombuffer(b"".join(encoded), np.uint8).astype(np.int32), np.fromiter(map(len, encoded), np.int64)
+        ids = np.frombuffer(b"".join(encoded), np.uint8).astype(np.int32)
+        lengths = np.fromiter(map(len, encoded), np.int64)
+        return ids, lengths
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        sections = (chunk[start : start + SECTION] for chunk in chunks for start in range(0, len(chunk), SECTION))
-        return (self.encode_batch([section])[0] for section in sections)
+        for chunk in chunks:
+            for start in range(0, len(chunk), SECTION):
+                ids, _ = self.encode_batch([chunk[start : start + SECTION]])
+                yield ids
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         ids = np.asarray(ids)
         return ids[ids < self.start_id].astype(np.uint8).tobytes().decode(errors="replace")
 
     def pieces(self, ids: Ids | Sequence[int]) -> list[str]:
-        return [
-            chr(byte) if byte < 128 else f"<{byte:02X}>" if byte < self.start_id else _ADDED_START_TOKEN
-            for byte in np.asarray(ids).tolist()
-        ]
+        def piece(token_id: int) -> str:
+            if token_id >= self.start_id:
+                return _ADDED_START_TOKEN
+            return chr(token_id) if token_id < 128 else f"<{token_id:02X}>"
+
+        return [piece(token_id) for token_id in np.asarray(ids).tolist()]
 
     def in_hugging_face_form(self) -> "HuggingFaceTokenizer":
         # A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 on, in order.
@@ -158,31 +191,42 @@ class ByteTokenizer(Tokenizer):
         return HuggingFaceTokenizer(self.name, files)
 
 
+class _Section(NamedTuple):
+    """A part of a long text. Its first `repeated_tokens` are also the last tokens of the section before it."""
+
+    text: str
+    repeated_tokens: int
+
+
+class _Cut(NamedTuple):
+    """Where a section ends, and how much of the text before that position the next section repeats."""
+
+    position: int
+    overlap_characters: int
+    overlap_tokens: int
+
+
 class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer that a tokenizer.json defines, run by the `tokenizers` library."""
+
     def __init__(self, name: str, files: TokenizerFiles) -> None:
         self.name = name
         self.files = files
-        self.definition = files[DEFINITION].decode()  # with the start token, where one has to be added
+        self.definition = files[DEFINITION].decode()  # The text of tokenizer.json, with any added start token.
         self._backend = tokenizers.Tokenizer.from_str(self.definition)
         start_id = find_start_id(self._backend, files)
         if start_id is None:
             self._backend.add_special_tokens([_ADDED_START_TOKEN])
             start_id = self._backend.get_vocab()[_ADDED_START_TOKEN]
             self.definition = self._backend.to_str()
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True
-        if isinstance(self._backend.model, tokenizers.models.BPE):
-            self._backend.model.dropout = None
-        else:
-            _break_special_spellings(self._backend)
+        _encode_text_only(self._backend)
         end_ids = find_end_ids(self._backend, files) or [start_id]
         self.start_id = start_id
         self.end_id = end_ids[0]
         self.special_ids = frozenset(special_tokens(self._backend).values())
         if self._decodes_with("ByteFallback"):
-            found = (self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
-            self.fallback_ids = frozenset(each for each in found if each is not None)
+            byte_ids = (self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+            self.fallback_ids = frozenset(token_id for token_id in byte_ids if token_id is not None)
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
 
         notes = files.settings(NOTES)
@@ -190,7 +234,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.opens_prompts = notes.get("opens_prompts", True)
         self.trained_length = notes.get("trained_length", 0)
         fingerprint = fingerprint_of(start_id, self.definition)
-        # An export may have changed the template, which changes the file and none of the tokens of a text.
+        # An export may change the template of special tokens. That changes the file but none of a text's tokens, so
+        # the export notes the original's fingerprint.
         self.fingerprint = notes.get("same_tokens_as", {}).get(fingerprint, fingerprint)
 
     @cached_property
@@ -198,13 +243,14 @@ class HuggingFaceTokenizer(Tokenizer):
         lengths = np.zeros(self.vocab_size, np.int32)
         vocabulary = self._backend.get_vocab(with_added_tokens=False)
         ids = list(vocabulary.values())
-        if self._decodes_with("ByteLevel"):  # such a vocabulary spells each byte as one character
+        if self._decodes_with("ByteLevel"):  # Such a vocabulary spells each byte as one character.
             lengths[ids] = list(map(len, vocabulary))
         else:
             # Each token is decoded between two others, since decoders drop spaces at either end of a text.
-            rows = [[self.start_id, self.start_id], *([self.start_id, token, self.start_id] for token in ids)]
-            frame, *framed = self._backend.decode_batch(rows, skip_special_tokens=False)
-            lengths[ids] = [len(text.encode()) - len(frame.encode()) for text in framed]
+            frame = self._backend.decode([self.start_id, self.start_id], skip_special_tokens=False)
+            framed_tokens = [[self.start_id, token, self.start_id] for token in ids]
+            framed_texts = self._backend.decode_batch(framed_tokens, skip_special_tokens=False)
+            lengths[ids] = [len(text.encode()) - len(frame.encode()) for text in framed_texts]
             lengths[list(self.fallback_ids)] = 1
         for index, token in self._backend.get_added_tokens_decoder().items():
             lengths[index] = 0 if token.special else len(token.content.encode())
@@ -212,18 +258,21 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "texts"]]:
         rows = self._encode(*texts)
-        return np.fromiter(chain.from_iterable(rows), np.int32), np.fromiter(map(len, rows), np.int64)
+        ids = np.fromiter(chain.from_iterable(rows), np.int32)
+        lengths = np.fromiter(map(len, rows), np.int64)
+        return ids, lengths
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        for batch in batched(self._sections(chunks), 32):
-            rows = self._encode(*(text for text, _ in batch))
-            yield from (np.array(row[skip:], np.int32) for row, (_, skip) in zip(rows, batch, strict=True))
+        for sections in batched(self._sections(chunks), _SECTIONS_PER_BATCH):
+            rows = self._encode(*(section.text for section in sections))
+            for section, ids in zip(sections, rows, strict=True):
+                yield np.array(ids[section.repeated_tokens :], np.int32)
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         return self._backend.decode(np.asarray(ids).tolist())
 
     def pieces(self, ids: Ids | Sequence[int]) -> list[str]:
-        # Decoded after another token, since many decoders drop the first token's leading space.
+        # Each token is decoded after another one, since many decoders drop the first token's leading space.
         lead = self._backend.decode([self.start_id], skip_special_tokens=False)
         pairs = [[self.start_id, token] for token in np.asarray(ids).tolist()]
         return [text.removeprefix(lead) for text in self._backend.decode_batch(pairs, skip_special_tokens=False)]
@@ -245,60 +294,83 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._backend.encode("a").ids == [*opening, *self.encode("a")]
 
     def _decodes_with(self, step: str) -> bool:
+        """Whether the decoder has a step of that type. The library shows a decoder's steps only in its JSON."""
         decoder = self._backend.decoder
         return decoder is not None and f'"type":"{step}"' in decoder.__getstate__().decode()
 
     def _encode(self, *texts: str) -> list[list[int]]:
         try:
             return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        except Exception as error:  # the library raises no narrower kind
+        except Exception as error:  # The library raises plain Exceptions.
             raise InputError(f"The tokenizer {self.name} cannot encode this text: {cause_of(error)}.") from error
 
-    def _sections(self, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
-        """Overlapping sections, each with the count of its first tokens that the section before it gave.
+    def _sections(self, chunks: Iterable[str]) -> Iterator[_Section]:
+        """Cuts a long text into overlapping sections that can be encoded separately.
 
         The overlap absorbs whatever a tokenizer does at the start of a text, such as adding a space.
         """
-        text, skip = "", 0
+        text = ""
+        repeated_tokens = 0
         for chunk in chunks:
-            text, start = text + chunk, 0
-            while len(text) - start > SECTION + 3 * _CONTEXT:
-                cut, overlap, next_skip = self._find_cut(text, start + SECTION)
-                yield text[start:cut], skip
-                start, skip = cut - overlap, next_skip
+            text += chunk
+            start = 0
+            # `_find_cut` needs some text after the section's end, to try cuts in.
+            while len(text) - start > SECTION + 3 * _OVERLAP:
+                cut = self._find_cut(text, start + SECTION)
+                yield _Section(text[start : cut.position], repeated_tokens)
+                start = cut.position - cut.overlap_characters
+                repeated_tokens = cut.overlap_tokens
             text = text[start:]
-        yield text, skip
+        yield _Section(text, repeated_tokens)
 
-    def _find_cut(self, text: str, near: int) -> tuple[int, int, int]:
-        """A place that no token spans, and the overlap before it in characters and in tokens."""
-        word_ends = (near + match.end() for match in re.finditer(r"\S(?=\s)", text[near : near + _CONTEXT]))
-        for cut in chain(word_ends, range(near, near + _CONTEXT)):
-            [before], [across] = (self._encode(text[cut - _CONTEXT : end]) for end in (cut, cut + _CONTEXT))
-            if across[: len(before)] == before:
-                return cut, _CONTEXT, len(before)
-        return near, 0, 0
+    def _find_cut(self, text: str, near: int) -> _Cut:
+        """Finds a position at or soon after `near` that no token spans. The ends of words are tried first."""
+        word_ends = (near + match.end() for match in re.finditer(r"\S(?=\s)", text[near : near + _OVERLAP]))
+        for position in chain(word_ends, range(near, near + _OVERLAP)):
+            [ids_before] = self._encode(text[position - _OVERLAP : position])
+            [ids_across] = self._encode(text[position - _OVERLAP : position + _OVERLAP])
+            if ids_across[: len(ids_before)] == ids_before:
+                return _Cut(position, overlap_characters=_OVERLAP, overlap_tokens=len(ids_before))
+        return _Cut(near, overlap_characters=0, overlap_tokens=0)
 
 
 def fingerprint_of(start_id: int, definition: str) -> str:
     return xxhash.xxh3_128_hexdigest(f"{start_id} {definition}".encode())
 
 
+def _encode_text_only(backend: tokenizers.Tokenizer) -> None:
+    """Turns off truncation, padding and BPE dropout, and makes text that spells a special token stay text."""
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    else:
+        _break_special_spellings(backend)
+
+
 def _break_special_spellings(backend: tokenizers.Tokenizer) -> None:
-    """Splits them after one character, since a model that looks words up (T5's) would find "</s>" in its vocabulary."""
-    if spellings := [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in special_tokens(backend)]:
-        split = pre_tokenizers.Split(tokenizers.Regex("|".join(spellings)), "merged_with_previous")
-        backend.pre_tokenizer = (
-            pre_tokenizers.Sequence([backend.pre_tokenizer, split]) if backend.pre_tokenizer is not None else split
-        )
+    """Splits any text that spells a special token after its first character.
+
+    A model that looks whole words up, as T5's does, would otherwise still find "</s>" in its vocabulary.
+    """
+    first_characters = [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in special_tokens(backend)]
+    if not first_characters:
+        return
+    split = pre_tokenizers.Split(tokenizers.Regex("|".join(first_characters)), "merged_with_previous")
+    if backend.pre_tokenizer is None:
+        backend.pre_tokenizer = split
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, split])
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is "bytes", a Hub model, a folder that holds tokenizer.json, or that file."""
+    """Loads the tokenizer `name`: "bytes", a Hub model, a folder that holds tokenizer.json, or that file."""
     if name == "bytes":
         return ByteTokenizer()
     if is_hub_name(name):
         path = download(name, DOWNLOADS)
-        name = at_revision(name, path.name)
+        name = at_revision(name, path.name)  # The folder is named after the commit.
     else:
         path = existing_path(name, "Data.tokenizer (unless it is 'bytes')")
     if path.is_dir():
