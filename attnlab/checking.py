@@ -1,4 +1,7 @@
-"""Checks the settings of a description when it is constructed, so that Python and gin give the same errors."""
+"""Checks the types of a description's settings when it is constructed, so that Python and gin give the same errors.
+
+A description is a frozen dataclass of settings, such as `Model`, `Data` or `Window`.
+"""
 
 import dataclasses
 import functools
@@ -13,8 +16,8 @@ import pydantic
 
 from attnlab.errors import InputError, suggest
 
-_FOR_NEW_RUNS = "for new runs"  # the key of a field's metadata that `kept_by_run` sets
-_WORDS = {
+_FOR_NEW_RUNS = "for new runs"  # `kept_by_run` stores its argument in a field's metadata under this key.
+_TYPE_IN_WORDS = {
     int: "a whole number",
     float: "a number",
     str: "a quoted string",
@@ -36,23 +39,30 @@ def check_types(description: Any) -> None:
 
 
 def conform(value: Any, annotation: Any, name: str) -> Any:
-    """`value` as that type. Only exact conversions are made: 1e3 serves as an int, and a list as a tuple."""
+    """Returns `value` as the type `annotation`, or raises an `InputError` that calls the setting `name`.
+
+    Only conversions that lose nothing are made: 1e3 serves as an int, and a list as a tuple.
+    """
     if annotation in (Any, inspect.Parameter.empty):
         return value
-    value = _plain(value)
+    value = _as_python_value(value)
     try:
         [converted] = _validator(annotation).validate_python((value,))
-        if _is_same(value, converted):  # pydantic alone would also take "3" for 3, and 1 for True
+        if _is_same(value, converted):  # Pydantic alone would also take "3" for 3, and 1 for True.
             return converted
     except pydantic.ValidationError:
         pass
-    choices = _literals(annotation)
+    choices = _literal_choices(annotation)
     hint = f" {suggest(value, choices)}" if choices and isinstance(value, str) else ""
     raise InputError(f"{name} must be {_in_words(annotation)}, not {value!r}.{hint}")
 
 
 def kept_by_run(for_new_runs: str) -> Any:
-    """A field whose default is "auto": a run that has begun keeps its own value, and a new run takes this one."""
+    """Declares a field whose default has changed between releases, in a way that changes results.
+
+    The field defaults to "auto". A run that has begun then keeps the value that it stored, and a new run takes
+    `for_new_runs`. `with_kept_values` makes that choice.
+    """
     return dataclasses.field(default="auto", metadata={_FOR_NEW_RUNS: for_new_runs})
 
 
@@ -75,20 +85,23 @@ def _annotations(kind: type) -> dict[str, Any]:
 
 @functools.cache
 def _validator(annotation: Any) -> pydantic.TypeAdapter:
-    """It takes a tuple of one value, since pydantic accepts no config for a bare dataclass."""
+    """A validator for a tuple of one such value, since pydantic takes no config for a bare dataclass."""
     return pydantic.TypeAdapter(tuple[annotation], config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 
-def _plain(value: Any) -> Any:
-    """Paths as strings, and NumPy's and JAX's scalars as Python's."""
+def _as_python_value(value: Any) -> Any:
+    """Turns paths into strings, and the scalars of NumPy and JAX into Python's, also inside lists and tuples."""
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(_as_python_value, value))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return np.asarray(value).item() if getattr(value, "shape", None) == () else value
+    if getattr(value, "shape", None) == ():
+        return np.asarray(value).item()
+    return value
 
 
 def _is_same(before: Any, after: Any) -> bool:
+    """Whether a conversion kept the value. A list equals the tuple of its items, but 1 does not equal True."""
     if isinstance(before, list | tuple) and isinstance(after, list | tuple):
         return all(map(_is_same, before, after))
     if isinstance(before, dict) and isinstance(after, dict):
@@ -98,13 +111,15 @@ def _is_same(before: Any, after: Any) -> bool:
     return before is after or (before == after and isinstance(before, bool) == isinstance(after, bool))
 
 
-def _literals(annotation: Any) -> list[str]:
+def _literal_choices(annotation: Any) -> list[str]:
+    """The strings that the `Literal`s in an annotation allow."""
     if isinstance(annotation, str):
         return [annotation]
-    return [word for argument in typing.get_args(annotation) for word in _literals(argument)]
+    return [word for argument in typing.get_args(annotation) for word in _literal_choices(argument)]
 
 
 def _in_words(annotation: Any) -> str:
+    """An annotation as an error message names it, such as "a whole number or None"."""
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
@@ -112,7 +127,8 @@ def _in_words(annotation: Any) -> str:
     if origin is typing.Literal:
         return " or ".join(map(repr, arguments))
     if origin is dict:
-        return f"a dict from {_in_words(arguments[0])} to {_in_words(arguments[1])}"
+        key_type, value_type = arguments
+        return f"a dict from {_in_words(key_type)} to {_in_words(value_type)}"
     if annotation.__name__ == "Pattern":
         return "a pattern such as @Causal()"
-    return _WORDS.get(origin or annotation) or f"@{annotation.__name__}()"
+    return _TYPE_IN_WORDS.get(origin or annotation) or f"@{annotation.__name__}()"

@@ -1,4 +1,4 @@
-"""The terminal that progress bars and messages share. Standard output is kept for results."""
+"""The console on standard error that progress bars and messages share. Standard output is kept for results."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,7 @@ console = rich.console.Console(stderr=True, highlight=False, markup=False, emoji
 
 
 def track[T](items: Iterable[T], label: str, total: int) -> Iterable[T]:
-    """With a progress bar, on a terminal and when given a label."""
-    shown = bool(label) and console.is_terminal
-    return rich.progress.track(items, label, total, console=console, transient=True) if shown else items
+    """Iterates over `items` with a progress bar. There is no bar if `label` is empty, or outside a terminal."""
+    if not label or not console.is_terminal:
+        return items
+    return rich.progress.track(items, label, total, console=console, transient=True)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 
 def in_own_thread[T](work: Callable[[], T], seconds: float | None = None) -> T:
-    """JAX keeps its traces and its mesh for each thread, so `work` runs outside any that its caller is in.
+    """Calls `work` in a new thread, and waits for its result.
 
+    JAX keeps its current trace and mesh for each thread, so `work` runs eagerly even if its caller is being traced.
     After `seconds`, this raises TimeoutError and abandons the thread.
     """
     future = concurrent.futures.Future[T]()

@@ -1,4 +1,4 @@
-"""attnlab export"""
+"""`attnlab export`: writes a model as a folder that transformers loads."""
 
 import argparse
 import logging
@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 def run(options: argparse.Namespace) -> None:
     stored, model, config = open_stored(options)
     config.require_flags_read()
-    write_config(model)  # these two refuse before any weights are read
+    # `export` makes these two checks too, but here they refuse before any weights are read.
+    write_config(model)
     require_empty(Path(options.out).expanduser())
     architecture = export(stored.model(model), stored.tokenizer(), options.out)
     logger.info("Wrote %s, a %s.", options.out, architecture)

@@ -1,4 +1,4 @@
-"""Trains and scores one arm of a sweep, in its own process."""
+"""Runs a sweep's jobs, on this machine or through Slurm. A job trains and scores one run, in its own process."""
 
 import contextlib
 import dataclasses
@@ -17,23 +17,24 @@ import submitit
 from attnlab.cli.slurm import SlurmQueue
 from attnlab.errors import InputError, last_error
 
-_NO_TIME_LIMIT = 10**7  # minutes
+_UNLIMITED_MINUTES = 10**7  # Submitit needs some time limit, even for a local job.
 
 
 @dataclasses.dataclass
 class Job:
-    """Plain data, so that it loads before JAX does."""
+    """One run of a sweep. Its fields are plain data, so that a new process can unpickle it before it sets up JAX."""
 
     folder: Path
-    config: str
-    modules: list[str]
-    scoring: dict[str, Any]  # the fields of `Scoring`
-    kept_settings: dict[str, dict[str, Any]]  # what the sweep's earlier runs took for "auto", by part and name
+    config: str  # The text of a gin file.
+    modules: list[str]  # The user's modules, as --import names them.
+    scoring: dict[str, Any]  # The fields of `Scoring`.
+    kept_settings: dict[str, dict[str, Any]]  # What the sweep's earlier runs took for "auto", by description and field.
 
     def __call__(self) -> str | None:
-        """Gives the reason if it fails."""
+        """Trains and scores the run. Returns None, or the message of a mistake in its settings or files."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        # A job can outlive the sweep that started it. Of a Slurm job's tasks, the first holds the lock for all.
+        # A job can outlive the sweep that started it, so the lock makes a repeated sweep's job wait for it.
+        # If a Slurm job has several tasks, the first holds the lock for all.
         is_first = not _is_slurm_job() or submitit.JobEnvironment().global_rank == 0
         with filelock.FileLock(self.folder / ".job.lock") if is_first else contextlib.nullcontext():
             try:
@@ -62,8 +63,9 @@ class Job:
             join_hosts()
         modules = list(map(import_module, self.modules))
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "config.gin").write_text(self.config, encoding="utf-8")
-            statements = [*modules, *read_configs([Path(scratch, "config.gin")])]
+            config_file = Path(scratch, "config.gin")
+            config_file.write_text(self.config, encoding="utf-8")
+            statements = [*modules, *read_configs([config_file])]
         experiment = Config(statements, workdir=self.folder).experiment()
         run = Run(self.folder)
         scoring = Scoring(**self.scoring)
@@ -77,7 +79,10 @@ class Job:
 
 
 class LocalQueue:
-    """Runs one job on each GPU, or one in all if there is none. A slot is a GPU's number."""
+    """Runs jobs on this machine: one on each GPU, or one at a time if there is none.
+
+    Each of `slots` takes one job. A slot is a GPU's number, or None for the CPU.
+    """
 
     def __init__(self, logs: Path) -> None:
         self.executor = submitit.LocalExecutor(logs)
@@ -85,7 +90,7 @@ class LocalQueue:
 
     def submit(self, job: Callable[[], str | None], slot: int | None) -> submitit.Job:
         gpus = {} if slot is None else {"gpus_per_node": 1, "visible_gpus": [slot]}
-        self.executor.update_parameters(timeout_min=_NO_TIME_LIMIT, **gpus)
+        self.executor.update_parameters(timeout_min=_UNLIMITED_MINUTES, **gpus)
         return self.executor.submit(job)
 
     def cancel(self, handle: submitit.Job) -> None:
@@ -93,22 +98,27 @@ class LocalQueue:
 
 
 def run_jobs(jobs: Sequence[Job], logs: Path, slurm: dict[str, Any] | None) -> Iterator[tuple[int, str | None]]:
-    """Each job's index as it ends, with the reason if it failed."""
-    logs = logs.resolve() / str(time.time_ns())  # local job ids are process ids, which recur
+    """Runs the jobs through Slurm with the settings `slurm`, or locally if that is None.
+
+    As each job ends, this yields its index, and the reason if it failed. Closing the iterator cancels the running jobs.
+    """
+    # Each call gets a new folder, because a local job's files are named after its process id, and those recur.
+    logs = logs.resolve() / str(time.time_ns())
     queue = LocalQueue(logs) if slurm is None else SlurmQueue(logs, slurm)
-    free = list(queue.slots)
+    free_slots = list(queue.slots)
     waiting = list(enumerate(jobs))
     running: dict[int, tuple[int | None, submitit.Job]] = {}
     try:
         while waiting or running:
-            while waiting and free:
+            while waiting and free_slots:
                 index, job = waiting.pop(0)
-                slot = free.pop(0)
+                slot = free_slots.pop(0)
                 running[index] = slot, queue.submit(job, slot)
             time.sleep(0.1)
-            for index in [index for index, (_, handle) in running.items() if handle.done()]:
+            ended = [index for index, (_, handle) in running.items() if handle.done()]
+            for index in ended:
                 slot, handle = running.pop(index)
-                free.append(slot)
+                free_slots.append(slot)
                 yield index, _failure(handle)
     finally:
         for _, handle in running.values():
@@ -116,12 +126,12 @@ def run_jobs(jobs: Sequence[Job], logs: Path, slurm: dict[str, Any] | None) -> I
 
 
 def _is_slurm_job() -> bool:
-    """A local job may also see Slurm's variables, but they describe the allocation that its sweep runs in."""
+    """Whether Slurm runs this job. Slurm's own variables do not tell, since a local job inherits those of its sweep."""
     return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
 
 
 def _gpus() -> list[int]:
-    """Asked of another process, since this one must leave their memory to the jobs."""
+    """The numbers of the visible GPUs. A child process asks JAX, so that this one takes none of their memory."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return []
     script = "import jax; print(jax.device_count() * (jax.default_backend() == 'gpu'))"
@@ -130,20 +140,24 @@ def _gpus() -> list[int]:
         raise InputError(f"JAX cannot list this machine's devices: {last_error(child.stderr)}")
     count = int(child.stdout.split()[-1])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
+    if not visible:
+        return list(range(count))
+    names = [name.strip() for name in visible.split(",")][:count]
     if not all(map(str.isdecimal, names)):
         raise InputError(f"A local sweep needs CUDA_VISIBLE_DEVICES to list GPUs by number, not {visible}.")
     return list(map(int, names))
 
 
 def _failure(handle: submitit.Job) -> str | None:
-    """The log that it names holds the whole error."""
+    """Why a job that has ended failed, or None. After a crash, the message names the log that has the whole error."""
     try:
-        return next(filter(None, handle.results()), None)
-    except RuntimeError:  # submitit's errors
-        task = next(task for task in map(handle.task, range(handle.num_tasks)) if task.exception())
-    log = task.paths.stderr if task.paths.stderr.exists() else task.paths.stdout  # as with stderr_to_stdout
-    if task.paths.result_pickle.exists():  # it has the traceback, which may not have reached the log yet
+        return next((reason for reason in handle.results() if reason), None)
+    except RuntimeError:  # Submitit's errors all derive from this.
+        tasks = map(handle.task, range(handle.num_tasks))
+        task = next(task for task in tasks if task.exception())
+    # With the setting `stderr_to_stdout`, there is only the one log.
+    log = task.paths.stderr if task.paths.stderr.exists() else task.paths.stdout
+    if task.paths.result_pickle.exists():  # It has the traceback, which may not have reached the log yet.
         return f"{last_error(str(task.exception()))} (see {log})"
     cause = last_error(log.read_text(encoding="utf-8", errors="replace")) if log.exists() else ""
     return f"It ended without a result ({handle.state}). {cause or 'It gave no reason'} (see {log})"

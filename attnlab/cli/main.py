@@ -1,4 +1,7 @@
-"""The `attnlab` command. Flags are declared here, so that --help needs no heavy import."""
+"""The `attnlab` command: it parses the flags, and runs the module in this package that is named after the subcommand.
+
+All flags are declared here, so that --help needs no heavy import.
+"""
 
 import argparse
 import gc
@@ -11,8 +14,33 @@ from attnlab.errors import InputError
 
 # Importing and tracing make millions of objects, which Python by default scans for cycles after every 700.
 GC_THRESHOLDS = (100_000, 20, 100)
-_MODEL = "a run folder, or a pretrained model's folder or Hub name"
-_DATA = "a file, a folder, a glob or a Hub name; give several to read them all"
+
+_MODEL_HELP = "a run folder, or a pretrained model's folder or Hub name"
+_DATA_HELP = "a file, a folder, a glob or a Hub name; give several to read them all"
+_BENCH_PARTS = ("attention", "training", "evaluation", "generation", "data")
+_BACKENDS = ("auto", "pallas", "triton", "cudnn", "xla", "reference")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status. A user's mistake is printed without a traceback."""
+    options = parser().parse_args(arguments)
+    gc.set_threshold(*GC_THRESHOLDS)
+    try:
+        from attnlab.cli.process import set_up
+
+        set_up()
+        from attnlab.cli.kernels import checked_in_children
+
+        uses_device = options.command not in ("doctor", "sweep", "export")
+        with checked_in_children(uses_device=uses_device):
+            command = importlib.import_module(f"attnlab.cli.{options.command}")
+            return command.run(options) or 0
+    except (InputError, OSError) as error:
+        print(f"Error: {str(error).strip()}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        logging.getLogger(__name__).info("Interrupted.")
+        return 130
 
 
 def parser() -> argparse.ArgumentParser:
@@ -20,37 +48,52 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         purpose = "a Python file or module with your own patterns or layers"
-        sub.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE", help=purpose)
-        return sub
+        subparser.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE", help=purpose)
+        return subparser
 
-    train = command("train", "Train a model, or resume its training.")
-    sweep = command("sweep", "Train and compare a grid of configs over several seeds, or continue doing so.")
-    bench = command("bench", "Time attention, training, evaluation and the data pipeline on this machine.")
-    doctor = command("doctor", "Check every attention backend on this machine, and time those that pass.")
-    for each in (train, sweep, bench, doctor):
-        required = each in (train, sweep)
-        each.add_argument("--config", action="append", required=required, metavar="FILE", help="gin; later files win")
-        each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
-        each.add_argument("--model", dest="start_from", metavar="NAME", help=f"start from this: {_MODEL}")
-    for each in (train, sweep, bench):
-        each.add_argument("--data", action="append", help=f"{_DATA} (default: the config's)")
-    for each in (train, sweep):
-        each.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
+    _train_flags(command("train", "Train a model, or resume its training."))
+    _sweep_flags(command("sweep", "Train and compare a grid of configs over several seeds, or continue doing so."))
+    _bench_flags(command("bench", "Time attention, training, evaluation and the data pipeline on this machine."))
+    _doctor_flags(command("doctor", "Check every attention backend on this machine, and time those that pass."))
+    _eval_flags(command("eval", "Score a trained model."))
+    _view_flags(command("view", "Write a page that shows a model's attention on a text."))
+    _generate_flags(command("generate", "Continue a text, or with an encoder-decoder translate it."))
+    _export_flags(command("export", "Write a model as a folder that transformers loads."))
+    return top
+
+
+def positive(text: str) -> int:
+    """The type of a flag that takes a whole number of 1 or more."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _train_flags(train: argparse.ArgumentParser) -> None:
+    _config_flags(train, config_required=True)
+    _training_data_flag(train)
+    _workdir_flag(train)
     train.add_argument("--dry-run", action="store_true", help="print parameters, FLOPs and compiled memory, and stop")
     train.add_argument("--profile", action="store_true", help="write a trace of five steps, under WORKDIR/profile")
+    _cluster_flags(train)
+
+
+def _sweep_flags(sweep: argparse.ArgumentParser) -> None:
+    _config_flags(sweep, config_required=True)
+    _training_data_flag(sweep)
+    _workdir_flag(sweep)
     sweep.add_argument("--dry-run", action="store_true", help="check and list the arms, and stop")
     sweep.add_argument("--slurm", action="store_true", help="run each as a Slurm job, as Sweep.slurm describes")
 
-    doctor.add_argument("--seconds", type=positive, metavar="N", help="then stop, and report what there is")
-    doctor.add_argument("--json", action="store_true", help="print one JSON object")
 
-    parts, backends = (
-        ("attention", "training", "evaluation", "generation", "data"),
-        ("auto", "pallas", "triton", "cudnn", "xla", "reference"),
+def _bench_flags(bench: argparse.ArgumentParser) -> None:
+    _config_flags(bench, config_required=False)
+    _training_data_flag(bench)
+    bench.add_argument(
+        "--only", nargs="+", choices=_BENCH_PARTS, default=_BENCH_PARTS, help="what to time (default: all)"
     )
-    bench.add_argument("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     bench.add_argument("--out", default="runs/bench", metavar="FOLDER", help="for JSON and plots (default: runs/bench)")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
     bench.add_argument("--torch-python", metavar="PATH", help="a Python with transformers, to time its generation too")
@@ -62,17 +105,18 @@ def parser() -> argparse.ArgumentParser:
     alone.add_argument("--heads", type=positive, metavar="N", help="default: 4 on a CPU, else 16")
     alone.add_argument("--head-dim", type=positive, metavar="N", help="default: 64 on a CPU, else 128")
     alone.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, else bfloat16")
-    alone.add_argument("--backend", choices=backends, default="auto")
+    alone.add_argument("--backend", choices=_BACKENDS, default="auto")
 
-    evaluate = command("eval", "Score a trained model.")
-    view = command("view", "Write a page that shows a model's attention on a text.")
-    generate = command("generate", "Continue a text, or with an encoder-decoder translate it.")
-    export = command("export", "Write a model as a folder that transformers loads.")
-    for each in (evaluate, view, generate, export):
-        each.add_argument("--model", required=True, metavar="NAME", help=_MODEL)
-        each.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Model.backend=xla")
 
-    evaluate.add_argument("--data", action="append", help=f"{_DATA} (default: the run's validation text)")
+def _doctor_flags(doctor: argparse.ArgumentParser) -> None:
+    _config_flags(doctor, config_required=False)
+    doctor.add_argument("--seconds", type=positive, metavar="N", help="then stop, and report what there is")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _eval_flags(evaluate: argparse.ArgumentParser) -> None:
+    _stored_model_flags(evaluate)
+    evaluate.add_argument("--data", action="append", help=f"{_DATA_HELP} (default: the run's validation text)")
     evaluate.add_argument(
         "--seq-len", type=positive, metavar="N", help="tokens of context (default: as trained; 1,024 if pretrained)"
     )
@@ -95,7 +139,11 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--compare", metavar="RUN", help="the KL divergence from that run's attention by distance")
     evaluate.add_argument("--plots", metavar="FOLDER", help="write plots there")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _cluster_flags(evaluate)
 
+
+def _view_flags(view: argparse.ArgumentParser) -> None:
+    _stored_model_flags(view)
     text = view.add_mutually_exclusive_group(required=True)
     text.add_argument("--data", help="a file, a folder or a Hub name")
     text.add_argument("--text", help="the text itself")
@@ -105,6 +153,9 @@ def parser() -> argparse.ArgumentParser:
     view.add_argument("--focus", type=int, metavar="N", help="in a long text, the first query shown token to token")
     view.add_argument("--out", default="attention.html", metavar="FILE", help="default: attention.html")
 
+
+def _generate_flags(generate: argparse.ArgumentParser) -> None:
+    _stored_model_flags(generate)
     generate.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="give several for a batch")
     generate.add_argument("--prompt-file", action="append", default=[], metavar="FILE", help="a prompt, in UTF-8")
     generate.add_argument("--tokens", type=positive, metavar="N", help="the most to add (default: 100)")
@@ -117,36 +168,37 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--cache", choices=("plain", "fp8", "host", "host-fp8"), default="plain")
     generate.add_argument("--json", action="store_true", help="print a JSON list of prompts and texts")
 
-    for each in (train, evaluate):
-        group = each.add_argument_group("several hosts; under Slurm, Open MPI or on a TPU pod, none of these is needed")
-        group.add_argument("--coordinator", metavar="HOST:PORT", help="of process 0")
-        group.add_argument("--processes", type=positive, metavar="N")
-        group.add_argument("--process-id", type=int, metavar="I", help="from 0")
 
+def _export_flags(export: argparse.ArgumentParser) -> None:
+    _stored_model_flags(export)
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
-    return top
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
-    return int(text)
+def _config_flags(command: argparse.ArgumentParser, config_required: bool) -> None:
+    """The flags of the commands that build a model from gin files."""
+    command.add_argument(
+        "--config", action="append", required=config_required, metavar="FILE", help="gin; later files win"
+    )
+    command.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a binding: STEPS=500")
+    command.add_argument("--model", dest="start_from", metavar="NAME", help=f"start from this: {_MODEL_HELP}")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(arguments)
-    gc.set_threshold(*GC_THRESHOLDS)
-    try:
-        from attnlab.cli.process import set_up
+def _stored_model_flags(command: argparse.ArgumentParser) -> None:
+    """The flags of the commands that open a trained model."""
+    command.add_argument("--model", required=True, metavar="NAME", help=_MODEL_HELP)
+    command.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="such as Model.backend=xla")
 
-        set_up()
-        from attnlab.cli.kernels import checked_in_children
 
-        with checked_in_children(uses_device=options.command not in ("doctor", "sweep", "export")):
-            return importlib.import_module(f"attnlab.cli.{options.command}").run(options) or 0
-    except (InputError, OSError) as error:
-        print(f"Error: {str(error).strip()}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        logging.getLogger(__name__).info("Interrupted.")
-        return 130
+def _training_data_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--data", action="append", help=f"{_DATA_HELP} (default: the config's)")
+
+
+def _workdir_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--workdir", help="where results go (default: under runs/, named after configs and data)")
+
+
+def _cluster_flags(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("several hosts; under Slurm, Open MPI or on a TPU pod, none of these is needed")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="of process 0")
+    group.add_argument("--processes", type=positive, metavar="N")
+    group.add_argument("--process-id", type=int, metavar="I", help="from 0")

@@ -1,1 +1,1 @@
-"""The device mesh, what lies where on it, and the hosts that share it."""
+"""The device mesh, how weights and activations are sharded over it, and agreement between its hosts."""

@@ -1,7 +1,8 @@
-"""Runs a function of single tokens on each device's own tokens, with the weights gathered beforehand.
+"""Runs a position-wise function, such as an MLP, on each device's own tokens, with the weights gathered beforehand.
 
-Left to itself, XLA puts a weight's all-gather and its gradient's reduce-scatter beside the matrix product. In a loop
-over chunks, that is once for each chunk. Here they lie outside the function, and so outside its loops.
+Left to itself, XLA puts a sharded weight's all-gather, and its gradient's reduce-scatter, next to the matmul that uses
+it. In a loop over chunks of tokens, they would then run once for each chunk. Here they are written out explicitly,
+outside the function, and so outside its loops.
 """
 
 from collections.abc import Callable
@@ -31,29 +32,40 @@ def on_own_tokens[Outputs](
     dtype: DTypeLike,
     *arrays: Shaped[Array, "batch length ..."],
 ) -> Outputs:
-    """Gives `function(weights, *arrays)`, with the weights cast to `dtype`. Their names say how they are stored.
+    """Returns `function(weights, *arrays)`, computed by each device on its shard of the batch and the sequence.
 
-    The outputs have the leading axes `[batch, length]`. A sum over one device's tokens can be returned as `[1, 1]`,
-    which gives an array of all the devices' sums. The `tensor` axis stays automatic, and keeps splitting the weights.
+    The weights are cast to `dtype`. Their keys must be their names in the model, from which `weight_shardings` tells
+    how they are sharded. The `tensor` axis stays automatic, so the weights stay sharded over it.
+
+    The outputs must have the leading axes `[batch, length]`. A sum over one device's tokens can be returned with the
+    shape `[1, 1]`, which gives an array of all the devices' sums.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    batch_axes, length_axes = _token_axes(*arrays[0].shape[:2])
+    batch, length = arrays[0].shape[:2]
+    batch_axes, length_axes = _token_axes(batch, length)
     if not batch_axes + length_axes:
         return function(jax.tree.map(lambda weight: weight.astype(dtype), weights), *arrays)
     batch_axes += _unit_axes()
-    manual = batch_axes + length_axes
-    by_token = P(batch_axes, length_axes)
+    manual_axes = batch_axes + length_axes
+    token_spec = P(batch_axes, length_axes)
 
-    def run_locally(copies: dict[str, Any], *own: Array) -> Outputs:
-        return function(jax.tree.map(lambda copy: copy[0], copies), *own)
+    def gather(weight: Array, sharding: NamedSharding) -> Array:
+        return _copy_to_each(weight, sharding.spec, manual_axes, dtype)
 
-    def gather(weight: Array, stored: NamedSharding) -> Array:
-        return _copy_to_each(weight, stored.spec, manual, dtype)
+    def run_locally(copies: dict[str, Any], *shards: Array) -> Outputs:
+        own_weights = jax.tree.map(lambda copy: copy[0], copies)
+        return function(own_weights, *shards)
 
-    in_specs = (P(manual), *[by_token] * len(arrays))
-    on_each = jax.shard_map(run_locally, in_specs=in_specs, out_specs=by_token, axis_names=set(manual), check_vma=False)
+    run_on_each_device = jax.shard_map(
+        run_locally,
+        in_specs=(P(manual_axes), *[token_spec] * len(arrays)),
+        out_specs=token_spec,
+        axis_names=set(manual_axes),
+        check_vma=False,
+    )
     copies = jax.tree.map(gather, weights, weight_shardings(mesh, weights))
-    return jax.jit(on_each)(copies, *arrays)  # outside `jit`, `shard_map` cannot leave an axis automatic
+    # Outside `jit`, `shard_map` cannot leave an axis automatic.
+    return jax.jit(run_on_each_device)(copies, *arrays)
 
 
 def _token_axes(batch: int, length: int) -> tuple[Axes, Axes]:
@@ -61,39 +73,51 @@ def _token_axes(batch: int, length: int) -> tuple[Axes, Axes]:
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.are_all_axes_auto:
         return (), ()
-    return dividing(mesh, batch, BATCH) or (), dividing(mesh, length, (CONTEXT,)) or ()
+    batch_axes = dividing(mesh, batch, BATCH) or ()
+    length_axes = dividing(mesh, length, (CONTEXT,)) or ()
+    return batch_axes, length_axes
 
 
 def _unit_axes() -> Axes:
-    """`shard_map` sums a gradient over any manual axis that its spec leaves out, even of size 1. So specs name them."""
+    """The mesh's axes of size 1.
+
+    The specs in this file name them, because `shard_map` all-reduces a gradient over every manual axis that its spec
+    leaves out, even one of size 1.
+    """
     return tuple(axis for axis, size in jax.sharding.get_abstract_mesh().shape.items() if size == 1)
 
 
 def _copy_to_each(
-    weight: Shaped[Array, "*shape"], stored: P, axes: Axes, dtype: DTypeLike
+    weight: Shaped[Array, "*shape"], weight_spec: P, axes: Axes, dtype: DTypeLike
 ) -> Shaped[Array, "devices *shape"]:
-    """A copy for each device along `axes`, gathered as `dtype`. Its gradient is summed in the weight's own type.
+    """All-gathers a weight that is sharded as `weight_spec`, into one copy for each device along `axes`.
 
-    This is a `shard_map` of its own, with every axis manual. Beside an automatic `tensor` axis, XLA would gather the
-    operand of each collective over that axis too.
+    The weight is cast to `dtype` before it is sent. Its gradient is reduce-scattered in the weight's own type.
+
+    This is a `shard_map` of its own, with every axis manual. If the `tensor` axis were automatic here, XLA would gather
+    the operand of each collective over that axis too.
     """
-    splits = [(dimension, over) for dimension, over in enumerate(stored) if over not in (None, TENSOR)]
+    gathered_dimensions = {
+        dimension: mesh_axes for dimension, mesh_axes in enumerate(weight_spec) if mesh_axes not in (None, TENSOR)
+    }
 
-    def all_gather(piece: Array) -> Array:
-        piece = piece.astype(dtype)
-        for dimension, over in splits:
-            piece = lax.all_gather(piece, over, axis=dimension, tiled=True)
-        return piece[None]
+    def all_gather(shard: Array) -> Array:
+        shard = shard.astype(dtype)
+        for dimension, mesh_axes in gathered_dimensions.items():
+            shard = lax.all_gather(shard, mesh_axes, axis=dimension, tiled=True)
+        return shard[None]
 
     def reduce_scatter(_: None, d_copy: Array) -> tuple[Array]:
         gradient = d_copy[0].astype(weight.dtype)
-        for dimension, over in splits:
-            gradient = lax.psum_scatter(gradient, over, scatter_dimension=dimension, tiled=True)
+        for dimension, mesh_axes in gathered_dimensions.items():
+            gradient = lax.psum_scatter(gradient, mesh_axes, scatter_dimension=dimension, tiled=True)
         return (gradient,)
 
     gather = jax.custom_vjp(all_gather)
-    gather.defvjp(lambda piece: (all_gather(piece), None), reduce_scatter)
-    copies = P(axes, *(over if over == TENSOR else None for over in stored))
-    first, *others = [*stored] or [None]
-    pieces = P((*jax.tree.leaves(first), *_unit_axes()), *others)
-    return jax.shard_map(gather, in_specs=pieces, out_specs=copies, check_vma=False)(weight)
+    gather.defvjp(lambda shard: (all_gather(shard), None), reduce_scatter)
+
+    # The input's spec is the weight's own, with the axes of size 1 added to its first dimension.
+    first_dimension, *other_dimensions = list(weight_spec) or [None]
+    in_spec = P((*jax.tree.leaves(first_dimension), *_unit_axes()), *other_dimensions)
+    out_spec = P(axes, *(TENSOR if mesh_axes == TENSOR else None for mesh_axes in weight_spec))
+    return jax.shard_map(gather, in_specs=in_spec, out_specs=out_spec, check_vma=False)(weight)

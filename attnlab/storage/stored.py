@@ -16,41 +16,49 @@ from attnlab.models.weights import Weights, why_unfit
 
 
 class StoredModel(ABC):
+    """A model on disk or on the Hub: its description, weights and tokenizer. `runs.open_model` opens one by name."""
+
     name: str
 
     @abstractmethod
-    def model_config(self) -> Model: ...
+    def model_config(self) -> Model:
+        """The model's description, as it was stored."""
 
     @abstractmethod
     def weights(self) -> Weights:
-        """As float32 NumPy arrays, in this host's memory."""
+        """Reads the weights into this host's memory, as float32 NumPy arrays."""
 
     @abstractmethod
     def tokenizer_name(self) -> str:
-        """For `load_tokenizer`."""
+        """The name under which `load_tokenizer` finds the model's tokenizer."""
 
     @abstractmethod
     def revision(self) -> str | int | None:
-        """What `open_model` needs to open these very weights later."""
+        """A run's step or a Hub model's commit, with which `open_model` opens these very weights later."""
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_name())
 
     def model(self, config: Model | None = None) -> Transformer:
-        """On one device. `config` may differ from the stored one in anything that leaves the weights as they are."""
+        """The Flax model, on one device.
+
+        `config` may differ from the stored description in anything that leaves the weights as they are.
+        """
         return jax.device_put(self.on_host(config))
 
     def on_host(self, config: Model | None = None) -> Transformer:
-        """The same with NumPy weights, which may be too large for one device, to be placed on a mesh."""
+        """As `model`, but with NumPy weights. Use it to shard a model that is too large for one device."""
         stored = self.model_config()
-        if config not in (None, stored) and (reason := why_unfit(stored, config or stored)):
+        config = config or stored
+        if config != stored and (reason := why_unfit(stored, config)):
             raise InputError(f"Those settings need other weights than {self.name} has: {reason}.")
-        return nnx.merge(nnx.graphdef(abstract_model(config or stored)), self.weights())
+        return nnx.merge(nnx.graphdef(abstract_model(config)), self.weights())
 
     def merged_config(self) -> Model:
+        """The description that fits the weights which `merged` gives: the stored one, without LoRA."""
         return dataclasses.replace(self.model_config(), lora=None)
 
     def merged(self, weights: Weights) -> Weights:
-        """This model's weights, with any adapters added into their projections."""
+        """This model's `weights`, with any LoRA adapters added into their projections."""
         lora = self.model_config().lora
         return weights if lora is None else merge_adapters(weights, lora)
