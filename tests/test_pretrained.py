@@ -1,8 +1,11 @@
 """Import and export, against answers that transformers gave."""
 
+import dataclasses
+import functools
 import hashlib
 import json
 import shutil
+from unittest import mock
 
 import exported
 import jax
@@ -113,6 +116,42 @@ def test_transformers_gave_our_logits_from_this_very_export(family, tmp_path):
 def test_an_export_says_why_there_is_no_such_form(settings, reason):
     with pytest.raises(InputError, match=reason):
         write_config(small(**settings))
+
+
+def subclass(base):
+    """It has the same settings as its base, but attnlab cannot know that it computes the same."""
+    return type(f"My{base.__name__}", (base,), {})
+
+
+@dataclasses.dataclass(frozen=True)
+class MyBuckets(attnlab.PositionSpec):
+    edges: list  # a list makes it unhashable
+
+
+GPT2_BLOCK = {"norm": "layer", "activation": "gelu", "bias": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"attention": subclass(attnlab.Attention)}, "MyAttention"),
+        ({"attention": (attnlab.Causal(), functools.partial(subclass(attnlab.Mixer)))}, "MyMixer"),
+        ({"attention": subclass(attnlab.Causal)()}, "MyCausal"),
+        ({"attention": subclass(Window)(4)}, "MyWindow"),
+        ({"positions": subclass(attnlab.PositionEncoding)}, "MyPositionEncoding"),
+        ({"positions": MyBuckets([1, 2])}, "MyBuckets"),
+        ({"positions": subclass(attnlab.Rope)()}, "MyRope"),
+        ({"positions": (attnlab.Rope(), subclass(attnlab.Rope)())}, "MyRope"),
+        ({"positions": subclass(attnlab.Learned)(), **GPT2_BLOCK}, "MyLearned"),
+        ({"positions": attnlab.Rope(scaling=subclass(attnlab.RopeScaling)(2))}, "MyRopeScaling"),
+        ({"positions": attnlab.Rope(scaling=subclass(attnlab.YarnScaling)(2, 16))}, "MyYarnScaling"),
+    ],
+)
+def test_an_export_refuses_a_users_class_by_name_and_writes_nothing(settings, name, tmp_path):
+    model = mock.Mock(config=small(**settings))  # the refusal comes before any weight is read
+    with pytest.raises(InputError, match=f"transformers has no .* not .*{name}"):
+        attnlab.export(model, ByteTokenizer(), tmp_path / "out")
+    assert not any(tmp_path.iterdir())
 
 
 def changed_copy(family, folder, **changes):

@@ -118,9 +118,9 @@ def _require_mostly_readable(name: str, listing: Listing) -> None:
     unread = [path for path in listing.strays if path.is_file() and not _is_metadata(path) and not _is_media(path)]
     if unread and total_size(unread) > _MAX_UNREAD_RATIO * total_size(listing.files):
         raise InputError(
-            f"Nearly all of {name} is in files whose format is not known: {first_names(unread, listing.root)}. Set "
-            f"Data.format, or unpack them. To read only the rest, {first_names(listing.files, listing.root)}, name it by "
-            "a path or a glob."
+            f"Nearly all of {name} is in files whose format is not known: {first_names(unread, listing.root)}. "
+            f"Set Data.format, or unpack them. To read only the rest, {first_names(listing.files, listing.root)}, "
+            "name it by a path or a glob."
         )
 
 

@@ -72,8 +72,8 @@ class NamedSplits(NamedTuple):
         if others and 2 * total_size(others) >= total_size(self.listing.files):
             raise InputError(
                 f"{self.listing.root} has files named as splits ({', '.join(self.by_name)}), but most of its text is "
-                f"in others: {first_names(others, self.listing.root)}. Name the training files by a path or a glob, or set "
-                "Data.split='all' to read every file."
+                f"in others: {first_names(others, self.listing.root)}. Name the training files by a path or a glob, "
+                "or set Data.split='all' to read every file."
             )
 
 

@@ -146,7 +146,8 @@ class TaskRows:
             raise InputError(f"{self.task} needs a sequence of {needed} tokens or more, not {self.length}.")
         filler = np.resize(example.filler, self.length - needed)
         clue_at = round(example.depth * len(filler))
-        parts = [[self.tokenizer.start_id], filler[:clue_at], example.clue, filler[clue_at:], example.question]
+        start_token = np.array([self.tokenizer.start_id])
+        parts = [start_token, filler[:clue_at], example.clue, filler[clue_at:], example.question]
         tokens = np.concatenate(parts).astype(np.int32)
         is_answer = np.pad(example.is_answer, (len(tokens) - len(example.question), 0))
         return tokens, is_answer

@@ -167,7 +167,7 @@ class Run(StoredModel):
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Creates the folder and holds its lock, so that no other process trains there. All writing is done under it."""
+        """Creates the folder and holds its lock, so that no other process trains there. Write only under it."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.folder / ".lock", blocking=False):
