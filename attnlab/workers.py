@@ -31,7 +31,7 @@ class Limits:
 
 
 class Ending(NamedTuple):
-    """How a worker process.
+    """How a worker ended.
 
     It "failed" if it raised an exception, and "crashed" if a signal killed it. It "hung" if it passed its own time
     limit, and was "cut short" if its caller's deadline came first.

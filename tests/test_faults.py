@@ -47,6 +47,7 @@ def test_reading_a_damaged_checkpoint_says_so_and_uses_the_one_before(finished, 
     message = capsys.readouterr().err
     assert "checkpoints/6 is damaged" in message and "Using step 4" in message and snapshot(copy) == before
     np.testing.assert_equal(weights(copy), weights(finished, 4))
+    assert Run(copy).newest_sound_step() == 4
 
 
 @pytest.mark.usefixtures("without_plots")
