@@ -11,11 +11,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 
-def head_grid(layers: Sequence[str], panels: Mapping[str, Sequence[Float[np.ndarray, "heads"]]]) -> Figure:
-    """A heat map of layers by heads for each panel."""
+def head_grid(layers: Sequence[str], panels: Mapping[str, Sequence[Float[np.ndarray, "heads"] | None]]) -> Figure:
+    """A heat map of layers by heads for each panel. A layer's missing values and missing heads are left blank."""
     figure = Figure(figsize=(4 * len(panels), 1.4 + 0.25 * len(layers)), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        figure.colorbar(axes.imshow(np.stack(rows), aspect="auto", vmin=0))
+        grid = np.full((len(rows), max((len(row) for row in rows if row is not None), default=1)), np.nan)
+        for index, row in enumerate(rows):
+            if row is not None:
+                grid[index, : len(row)] = row
+        figure.colorbar(axes.imshow(grid, aspect="auto", vmin=grid[np.isfinite(grid)].min(initial=0)))
         axes.set(title=title, xlabel="head", yticks=range(len(layers)), yticklabels=layers)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure

@@ -1,8 +1,13 @@
-"""Attention statistics, averaged over queries for each layer and head."""
+"""Attention statistics, reduced over queries for each layer and head.
 
-from collections.abc import Mapping
+`sum_heads` reduces one batch, `combine` joins batches, and `head_means` gives the final values.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -11,36 +16,98 @@ from attnlab.attention.attend import Stats
 from attnlab.attention.backends import Backend
 from attnlab.models.config import Model
 
+type PerLayer = list[Float[np.ndarray, "heads *bins"] | None]
+"""One measure: an array for each layer, or None for a layer that lacks it. Layers may differ in their heads."""
+
 
 class HeadSums(NamedTuple):
-    """Sums over queries. Those of two batches add."""
+    """One layer's statistics, reduced over the queries that count."""
 
-    totals: dict[str, Float[Array, "heads *bins"]]
-    counts: dict[str, Float[Array, ""]]
+    totals: dict[str, Float[Array, "heads *bins"]]  # each measure's sum over queries
+    counts: dict[str, Float[Array, ""]]  # the number of queries in each of those sums
     backend: Backend | None
+    max_logit: Float[Array, "heads"] | None = None  # a maximum, not a sum. None where the backend does not give it
 
 
 def sum_heads(config: Model, stats: Mapping[str, Stats], scored: Bool[Array, "batch outputs"]) -> dict[str, HeadSums]:
-    """Over a decoder's scored queries, so that overlapping windows count each once; else over all but padding."""
-    sums = type(stats)()
-    for layer, each in stats.items():
-        counted = (each.visible > 0) & (scored if config.shape == "decoder" else True)
-        measures = {
-            "entropy_bits": (each.entropy, counted),
-            "entropy_share": (each.entropy_share, counted & (each.visible > 1)),
-            **{name: (values, counted) for name, values in (each.observed or {}).items()},
-        }
-        totals = {
-            name: jnp.einsum("bhq...,bq->h...", x, where.astype(x.dtype), precision="highest")
-            for name, (x, where) in measures.items()
-        }
-        sums[layer] = HeadSums(totals, {name: where.sum() for name, (_, where) in measures.items()}, each.backend)  # type: ignore[index]
-    return sums  # type: ignore[return-value]
+    """Reduces one batch's statistics, in the order of the layers.
+
+    In a decoder only the scored queries count, so that overlapping windows count each token once. In other models, and
+    in a layer whose queries are not the model's outputs, every query that sees a key counts.
+    """
+    sums = OrderedDict()  # jit would sort a plain dict, and put layer_10 before layer_2
+    for layer, layer_stats in stats.items():
+        counted = layer_stats.visible > 0
+        if config.shape == "decoder" and counted.shape == scored.shape:
+            counted &= scored
+        sums[layer] = _sum_layer(layer_stats, counted)
+    return sums
 
 
-def head_means(sums: Mapping[str, HeadSums]) -> dict[str, list[Float[np.ndarray, "heads *bins"]]]:
-    """For each measure, an array a layer."""
-    measures = next(iter(sums.values())).totals
-    return {
-        name: [np.asarray(s.totals[name]) / max(float(s.counts[name]), 1) for s in sums.values()] for name in measures
-    }
+def combine(first: Mapping[str, HeadSums], second: Mapping[str, HeadSums]) -> dict[str, HeadSums]:
+    """Joins the sums of two batches, as JAX or as NumPy arrays. Everything adds but the largest logit."""
+    combined = OrderedDict()
+    for layer, ours in first.items():
+        theirs = second[layer]
+        combined[layer] = HeadSums(
+            totals={name: total + theirs.totals[name] for name, total in ours.totals.items()},
+            counts={name: count + theirs.counts[name] for name, count in ours.counts.items()},
+            backend=ours.backend,
+            max_logit=jax.tree.map(_maximum, ours.max_logit, theirs.max_logit),
+        )
+    return combined
+
+
+def empty_like(sums: Mapping[str, HeadSums]) -> dict[str, HeadSums]:
+    """The sums of no queries, from which to start combining. Zeros would not do, as a logit may be negative."""
+    empty = OrderedDict()
+    for layer, layer_sums in sums.items():
+        zeros = jax.tree.map(jnp.zeros_like, layer_sums)
+        empty[layer] = zeros._replace(max_logit=jax.tree.map(lambda x: x - jnp.inf, zeros.max_logit))
+    return empty
+
+
+def head_means(sums: Mapping[str, HeadSums]) -> dict[str, PerLayer]:
+    """Every measure that any layer has, averaged over queries. "max_logit" is the maximum over them."""
+    by_layer = [_layer_means(layer_sums) for layer_sums in sums.values()]
+    measures = dict.fromkeys(name for means in by_layer for name in means)
+    return {name: [means.get(name) for means in by_layer] for name in measures}
+
+
+def mean_over_heads(per_layer: Iterable[Float[np.ndarray, "heads"] | None]) -> float | None:
+    """The mean over all heads of the layers that have the measure, or None if no layer has it."""
+    present = [values for values in per_layer if values is not None]
+    return float(np.concatenate(present).mean()) if present else None
+
+
+def _sum_layer(stats: Stats, counted: Bool[Array, "batch queries"]) -> HeadSums:
+    measures = {"entropy_bits": stats.entropy, "entropy_share": stats.entropy_share, **(stats.observed or {})}
+    masks = dict.fromkeys(measures, counted)
+    masks["entropy_share"] = counted & (stats.visible > 1)  # with one key, the largest possible entropy is 0
+
+    totals = {name: _masked(values, masks[name], 0).sum(axis=(0, 2)) for name, values in measures.items()}
+    counts = {name: mask.sum() for name, mask in masks.items()}
+    if stats.max_logit is None:
+        return HeadSums(totals, counts, stats.backend)
+    max_logit = _masked(stats.max_logit, counted, -jnp.inf).max(axis=(0, 2))
+    return HeadSums(totals, counts, stats.backend, max_logit)
+
+
+def _masked(
+    values: Float[Array, "batch heads queries *bins"], counted: Bool[Array, "batch queries"], fill: float
+) -> Float[Array, "batch heads queries *bins"]:
+    """Replaces the values of queries that do not count. Multiplying by 0 would keep a padding query's NaN."""
+    head_and_bin_axes = (1, *range(3, values.ndim))
+    return jnp.where(jnp.expand_dims(counted, head_and_bin_axes), values.astype(jnp.float32), fill)
+
+
+def _maximum(first: Array, second: Array) -> Array | np.ndarray:
+    return jnp.maximum(first, second) if isinstance(first, jax.Array) else np.maximum(first, second)
+
+
+def _layer_means(sums: HeadSums) -> dict[str, np.ndarray | None]:
+    means = {name: np.asarray(total) / max(float(sums.counts[name]), 1) for name, total in sums.totals.items()}
+    if sums.max_logit is not None:
+        means["max_logit"] = np.asarray(sums.max_logit)
+    counted_any_query = sums.counts["entropy_bits"] > 0
+    return {name: values if counted_any_query else None for name, values in means.items()}

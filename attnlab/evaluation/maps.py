@@ -128,14 +128,17 @@ class MapDrawer:
         def read(weights: Any, batch: Batch) -> dict[str, Map]:
             model = nnx.merge(structure, weights)
             stats = read_batch(model, batch, probe=functools.partial(pool, size=_TILE))[0].stats
-            return name_axes(model.config, {layer: each.observed for layer, each in stats.items()})
+            return name_axes(model.config, {layer: each.observed for layer, each in stats.items() if each.observed})
 
         self._read = jax.jit(read, out_shardings=mesh and replicated(mesh))
 
-    def __call__(self, weights: Any, batch: Batch) -> UInt8[np.ndarray, "height width 3"]:
+    def __call__(self, weights: Any, batch: Batch) -> UInt8[np.ndarray, "height width 3"] | None:
+        """The picture, or None if no layer has a map."""
         maps = jax.device_get(self._read(weights, jax.tree.map(lambda x: x[:1], batch)))
+        if not maps:
+            return None
         strips = {layer: _strip(each.panels) for layer, each in maps.items()}
-        heads, step = len(next(iter(strips.values()))), max(strip.shape[2] for strip in strips.values()) + 2 * _GAP
+        heads, step = max(map(len, strips.values())), max(strip.shape[2] for strip in strips.values()) + 2 * _GAP
         height, width = _TOP + len(maps) * (_TILE + _GAP), _LEFT + heads * step
         figure = Figure(figsize=(width / 64, height / 64), dpi=64)  # a power of two, so that the size is exact
         write = functools.partial(figure.text, transform=IdentityTransform(), fontsize=13, va="center")

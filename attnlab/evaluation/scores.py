@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from attnlab.attention.documents import document_bounds, positions_in_documents
 from attnlab.data.batches import Batch, Rows, evaluation_readers
 from attnlab.errors import InputError
-from attnlab.evaluation.heads import head_means, sum_heads
+from attnlab.evaluation.heads import PerLayer, combine, head_means, sum_heads
 from attnlab.evaluation.losses import read_batch, token_losses
 from attnlab.models.context import Probe
 from attnlab.progress import track
@@ -36,7 +36,7 @@ class Scores:
     position_losses: Float[np.ndarray, "length"]  # summed, by the target's position in its document and row
     position_counts: Float[np.ndarray, "length"]
     layers: list[str]
-    heads: dict[str, list[Float[np.ndarray, "heads *bins"]]]  # for each measure, an array a layer
+    heads: dict[str, PerLayer]  # by measure
 
     @property
     def perplexity(self) -> float:
@@ -49,8 +49,9 @@ class Scores:
     def require_finite(self, setting: str) -> None:
         """`setting` begins the message, and says where the scores were taken."""
         values: dict[str, Any] = {"loss": [self.loss], "perplexity": [self.perplexity], **self.heads}
+        values.pop("max_logit", None)  # it is -inf for a head that sees no key
         for name, arrays in values.items():
-            if not all(np.isfinite(array).all() for array in arrays):
+            if not all(array is None or np.isfinite(array).all() for array in arrays):
                 raise NonFiniteError(
                     f"{setting}, the model's {name.replace('_', ' ')} is not finite. "
                     "Its weights may have diverged, or a layer may overflow."
@@ -149,4 +150,7 @@ def real_contexts(shape: str, batch: Batch) -> Int[Array, "batch length"]:
 
 def _add(total: Any, sums: Any) -> Any:
     sums = jax.tree.map(lambda x: np.asarray(x, np.float64), sums)
-    return sums if total is None else jax.tree.map(np.add, total, sums)
+    if total is None:
+        return sums
+    heads = combine(total["heads"], sums["heads"])
+    return {name: heads if name == "heads" else total[name] + sums[name] for name in total}
