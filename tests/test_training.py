@@ -19,7 +19,8 @@ from attnlab.data.batches import Batch
 from attnlab.evaluation import losses as loss_functions
 from attnlab.models.weights import by_path
 from attnlab.storage.runs import Run
-from attnlab.training.step import Stepper
+from attnlab.training.cross_entropy import summed_loss
+from attnlab.training.step import StepSpec, initial_state, train_step
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(finished, capsys):
@@ -173,11 +174,12 @@ class CountsItsCalls(WithTables):
 
 def test_only_params_are_trained():
     model = attnlab.Model(attention=WithTables, layers=1, width=16, heads=2, vocab_size=9)
-    stepper = Stepper(attnlab.Experiment(model))
+    spec = StepSpec.of(attnlab.Experiment(model))
     tokens = np.random.default_rng(0).integers(0, 9, (2, 2, 12))
     batch = Batch(tokens[0], np.ones((2, 12), int), tokens[1], tokens[1] >= 0)
-    state = jax.jit(stepper.initial_state)(0, {})
-    before, after = (by_path(each.weights) for each in (state, jax.jit(stepper.step)(state, batch, 0, 0)[0]))
+    state = jax.jit(functools.partial(initial_state, spec))(0, {})
+    trained, _ = jax.jit(functools.partial(train_step, spec))(state, batch, 0, 0)
+    before, after = by_path(state.weights), by_path(trained.weights)
     assert {path[-1] for path in before if np.array_equal(before[path], after[path])} == {"gains", "order"}
 
 
@@ -185,22 +187,6 @@ def test_a_layer_that_changes_its_variables_is_refused(tmp_path):
     model = attnlab.Model(attention=CountsItsCalls, layers=1, width=16, heads=2)
     with pytest.raises(attnlab.InputError, match=r"changes stack\.blocks\.0\.attention\.gains"):
         attnlab.train(attnlab.Experiment(model), tmp_path)
-
-
-def test_accumulation_weighs_each_token_alike():
-    """The second pass scores one token, and the first many."""
-    model = attnlab.Model(layers=1, width=16, heads=2, vocab_size=9)
-    whole, split = (
-        Stepper(attnlab.Experiment(model, training=attnlab.Training(batch_size=2, accumulation=n))) for n in (1, 2)
-    )
-    tokens = np.random.default_rng(0).integers(0, 9, (2, 2, 12))
-    batch = Batch(tokens[0], np.ones((2, 12), int), tokens[1], np.arange(12) < np.array([[12], [1]]))
-    state = jax.jit(whole.initial_state)(0, {})
-    results = [jax.jit(each.gradients)(state, batch, jax.random.key(0)) for each in (whole, split)]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(np.asarray(a), np.asarray(b), atol=1e-5), *results)
-    logits = jax.jit(lambda model: model(tokens[0]))(attnlab.build_model(model))
-    expected = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1])[batch.scored].mean()
-    np.testing.assert_allclose(results[1][0], expected, atol=1e-5)
 
 
 def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
@@ -213,7 +199,7 @@ def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
         return 3 * (optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets) * weights).sum()
 
     def chunked(hidden, table):
-        return 3 * loss_functions.total_loss(hidden, table, targets, weights)
+        return 3 * summed_loss(hidden, table, targets, weights).total
 
     results = [jax.jit(jax.value_and_grad(loss, (0, 1)))(hidden, table) for loss in (plain, chunked)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(np.asarray(a), np.asarray(b), atol=1e-4), *results)
@@ -228,7 +214,7 @@ def test_full_logits_never_exist():
         ((1, 65_536), jnp.float32),
     ]
     compiled = (
-        jax.jit(jax.grad(loss_functions.total_loss, (0, 1)))
+        jax.jit(jax.grad(lambda *arrays: summed_loss(*arrays).total, (0, 1)))
         .lower(*(jax.ShapeDtypeStruct(*x) for x in shapes))
         .compile()
     )

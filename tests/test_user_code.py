@@ -12,6 +12,7 @@ from attnlab.cli.config import Config, read_configs
 from attnlab.cli.importing import import_module
 from attnlab.storage.runs import Run
 from attnlab.training.plan import Plan
+from attnlab.training.resuming import require_same_run
 
 LAYER = """
 import attnlab
@@ -125,7 +126,7 @@ def test_a_change_to_any_code_that_a_layer_uses_is_named(write, begun, monkeypat
     ]
     for index, (old, new, file) in enumerate(changes):
         layer = import_module(str(write(f"changed_{index}", old, new) / "layer.py")).Mine
-        for use in (run.model_config, functools.partial(with_layer(plan, layer).require_same_run, run)):
+        for use in (run.model_config, functools.partial(require_same_run, with_layer(plan, layer), run)):
             with pytest.raises(attnlab.InputError, match=rf"layer\.Mine, in \S*changed_{index}/{file}, is not"):
                 use()
     monkeypatch.setenv("ATTNLAB_ALLOW_CHANGED_CODE", "1")
@@ -137,7 +138,7 @@ def test_comments_and_other_definitions_may_change(write, begun):
     changes = [("a comment", "another"), ("A docstring", "Two"), ("UNUSED = 1", ""), ("q = 1", "q = 2"), ("n 4", "n 5")]
     for index, (old, new) in enumerate(changes):
         layer = import_module(str(write(f"same_{index}", old, new) / "layer.py")).Mine
-        with_layer(plan, layer).require_same_run(run)
+        require_same_run(with_layer(plan, layer), run)
         assert run.model_config().attention.func is layer
 
 
@@ -148,6 +149,6 @@ def test_a_default_is_the_same_whether_it_is_spelt_out_or_was_added_later(begun)
     del manifest["model"]["attention"]["power"], manifest["optimizer"]["beta1"]
     run.manifest_file.write_text(json.dumps(manifest))
     for same in (layer, functools.partial(layer), functools.partial(layer, power=1, limit=None)):
-        with_layer(plan, same).require_same_run(run)
+        require_same_run(with_layer(plan, same), run)
     with pytest.raises(attnlab.InputError, match=r"is layer\.Mine\(power=1, limit=None\), not layer\.Mine\(power=2"):
-        with_layer(plan, functools.partial(layer, power=2)).require_same_run(run)
+        require_same_run(with_layer(plan, functools.partial(layer, power=2)), run)

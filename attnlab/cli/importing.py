@@ -14,7 +14,7 @@ _named_by_path: weakref.WeakSet[ModuleType] = weakref.WeakSet()
 
 
 def import_module(name: str, beside: Path = Path()) -> ModuleType:
-    """A module by the path of its file, or by its name.
+    """Imports a module, given the path of its file or its name.
 
     A name is looked for in `beside`, among the files that were imported by path, in the working folder, and last
     among the installed packages.
@@ -40,10 +40,12 @@ def import_name(module: ModuleType) -> str:
 
 
 def _import_from(folder: Path, name: str) -> ModuleType:
-    """The modules that it imports in turn are looked for in `folder` first, as a script's are."""
+    """Imports with `folder` first on the path, so that the module finds its neighbours as a script would."""
     folder = folder.resolve()
     _forget_namesakes(folder)
-    sys.path.extend(each for each in dict.fromkeys((str(folder), str(Path.cwd()))) if each not in sys.path)
+    for lasting_entry in (str(folder), str(Path.cwd())):  # for imports that the module makes later, in a function
+        if lasting_entry not in sys.path:
+            sys.path.append(lasting_entry)
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
@@ -54,28 +56,35 @@ def _import_from(folder: Path, name: str) -> ModuleType:
         sys.path.remove(str(folder))
     if (file := _file_of(name, folder)) and not _comes_from(module, file):
         raise InputError(f"Cannot import {file}: another module has the name {name}. Rename the file.")
+    # The code is read now, before its file is edited or another module of the same name takes this one's place.
     for kind in plugins_of(module).values():
-        user_code.code_of(kind)  # now, before a namesake takes this module's place or its file is edited
+        user_code.code_of(kind)
     return module
 
 
 def _forget_namesakes(folder: Path) -> None:
-    """Python would give the module that it already has, though `folder` holds another file of that name."""
-    packages = {
-        name.partition(".")[0]
-        for name, module in list(sys.modules.items())
-        if name != "__main__"
-        and user_code.is_users(module)
-        and (file := _file_of(name, folder))
-        and not _comes_from(module, file)
-    }
-    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-        del sys.modules[name]
+    """Unloads each user's module for which `folder` has another file, or Python would reuse the loaded one."""
+    packages = set()
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and user_code.is_users(module):
+            file = _file_of(name, folder)
+            if file and not _comes_from(module, file):
+                packages.add(_top_package(name))
+    for name in list(sys.modules):
+        if _top_package(name) in packages:
+            del sys.modules[name]
+
+
+def _top_package(name: str) -> str:
+    package, _, _ = name.partition(".")
+    return package
 
 
 def _file_of(name: str, folder: Path) -> Path | None:
+    """The file in `folder` that would define the package or module of that name."""
     stem = folder.joinpath(*name.split("."))
-    return next(filter(Path.is_file, (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))), None)
+    candidates = stem / "__init__.py", stem.with_name(f"{stem.name}.py")
+    return next((path for path in candidates if path.is_file()), None)
 
 
 def _comes_from(module: ModuleType, file: Path) -> bool:

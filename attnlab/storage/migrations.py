@@ -25,15 +25,17 @@ def _from_format_1(manifest: Manifest) -> Manifest:
         "data": manifest["data"] | {"splitting": "documents"},
         "objective": manifest["objective"] | {"document_end": "start"},
         "optimizer": manifest["optimizer"] | {"trains": "variables" if _has_own_layer(model) else "params"},
-        "protected_steps": None,  # any of its checkpoints may be the base of adapters that have no copy of it
-        "sources": {},  # the user's code was not recorded
-        "schedule_steps": None,  # nor whether STEPS was raised on the way
+        "protected_steps": None,  # Any of its checkpoints may be the base of adapters that have no copy of it.
+        "sources": {},  # Format 1 did not record the user's code.
+        "schedule_steps": None,  # Nor did it record whether STEPS was raised on the way.
     }
 
 
 def _may_have_sinks(model: Any) -> bool:
     """A user's own pattern or layer, which is named with its module, may make a window with sinks by itself."""
-    return any(each.get("sinks") or LAYER in each or "." in each.get(OBJECT, "") for each in _descriptions(model))
+    has_sinks = any(each.get("sinks") for each in _descriptions(model))
+    has_own_pattern = any("." in each.get(OBJECT, "") for each in _descriptions(model))
+    return has_sinks or has_own_pattern or _has_own_layer(model)
 
 
 def _has_own_layer(model: Any) -> bool:
@@ -41,7 +43,7 @@ def _has_own_layer(model: Any) -> bool:
 
 
 def _descriptions(described: Any) -> Iterator[dict[str, Any]]:
-    """This one, and all that lie within it."""
+    """Yields a described object, and every one that is nested in it."""
     if isinstance(described, dict):
         yield described
         described = list(described.values())

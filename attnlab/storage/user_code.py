@@ -1,4 +1,4 @@
-"""Identifies a user's pattern or layer by its code, so that a run notices when that code changes.
+"""Identifies a user's class by its code, so that a run notices when that code changes.
 
 A class's digest covers its definition and all that it names, directly or not, in the user's own files. Comments,
 docstrings, layout and the files' other definitions do not count.
@@ -36,17 +36,16 @@ class _Code(NamedTuple):
 
 
 def digests(classes: Mapping[str, type]) -> dict[str, Digests]:
-    """What a run records of these classes."""
+    """The digests of these classes, as model.json records them."""
     return {name: {module: code.digest for module, code in code_of(kind).items()} for name, kind in classes.items()}
 
 
 def require_unchanged(recorded: Mapping[str, Digests], classes: Mapping[str, type], run: str) -> None:
+    """Refuses a class whose code differs from that recorded by the run named `run`."""
     for name, kind in classes.items():
-        files = [
-            code.file
-            for module, code in code_of(kind).items()
-            if recorded.get(name) and recorded[name].get(module) != code.digest
-        ]
+        if not recorded.get(name):
+            continue
+        files = [code.file for module, code in code_of(kind).items() if recorded[name].get(module) != code.digest]
         if not files:
             continue
         change = f"The code of {name}, in {' and '.join(files)}, is not the code that {run} was trained with."
@@ -59,38 +58,48 @@ def require_unchanged(recorded: Mapping[str, Digests], classes: Mapping[str, typ
 
 
 def is_users(module: ModuleType | None) -> bool:
-    """Whether it comes from a Python file outside the installed libraries."""
+    """Whether the module comes from a Python file outside the installed libraries."""
     file = getattr(module, "__dict__", {}).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or file.startswith(_LIBRARY_FOLDERS):
         return False
-    return vars(module)["__name__"].partition(".")[0] != "attnlab"
+    return _first_name(vars(module)["__name__"]) != "attnlab"
 
 
 @functools.cache
 def code_of(kind: type) -> dict[str, _Code]:
-    """Read once for each class. It is empty for a class that no file defines, as in a notebook."""
+    """The file and the digest of each module that a class draws on, by the module's name.
+
+    The files are read once for each class. The result is empty for a class that no file defines, as in a notebook.
+    """
     home = sys.modules.get(kind.__module__)
     if not os.path.isfile(getattr(home, "__file__", None) or ""):
         return {}
-    outermost = kind.__qualname__.partition(".")[0]
-    used: dict[ModuleType, set[str]] = {}
+    used: dict[ModuleType, set[str]] = {}  # the text of each statement that the class depends on
     visited = set()
-    waiting: list[tuple[Any, str]] = [(home, outermost)]
+    waiting: list[tuple[Any, str]] = [(home, _first_name(kind.__qualname__))]  # "*" stands for every name
     while waiting:
-        module, name = reference = waiting.pop()
-        if reference in visited:
+        module, name = waiting.pop()
+        if (module, name) in visited:
             continue
-        visited.add(reference)
+        visited.add((module, name))
         for statement in _statements(Path(module.__file__).read_bytes()):
             if name == "*" or statement.defines & {name, "*"}:
                 is_import = isinstance(statement.tree, ast.Import | ast.ImportFrom)
-                used.setdefault(module, set()).update([] if is_import else [statement.text])
+                texts = used.setdefault(module, set())
+                if not is_import:
+                    texts.add(statement.text)
                 waiting += [(module, each) for each in statement.reads]
                 waiting += _imports(statement.tree, module, name if is_import else "*")
-    return {
-        module.__name__: _Code(str(module.__file__), xxhash.xxh3_64_hexdigest("\n".join(sorted(texts)).encode()))
-        for module, texts in used.items()
-    }
+    return {module.__name__: _Code(str(module.__file__), _digest(texts)) for module, texts in used.items()}
+
+
+def _digest(statements: set[str]) -> str:
+    return xxhash.xxh3_64_hexdigest("\n".join(sorted(statements)).encode())
+
+
+def _first_name(dotted_name: str) -> str:
+    first, _, _ = dotted_name.partition(".")
+    return first
 
 
 class _Statement(NamedTuple):
@@ -115,6 +124,7 @@ class _WithoutDocstrings(ast.NodeTransformer):
 
 @functools.cache
 def _statements(source: bytes) -> list[_Statement]:
+    """The top-level statements of a file, in a standard layout and without docstrings."""
     statements = []
     for tree in _WithoutDocstrings().visit(ast.parse(source)).body:
         text = ast.unparse(tree)
@@ -122,7 +132,8 @@ def _statements(source: bytes) -> list[_Statement]:
         defines = {each.get_name() for each in table.get_symbols() if each.is_assigned() or each.is_imported()}
         if isinstance(tree, ast.ImportFrom) and tree.names[0].name == "*":
             defines.add("*")
-        statements.append(_Statement(tree, text, defines | _changed_in_place(tree), set(_global_reads([table]))))
+        defines |= _changed_in_place(tree)
+        statements.append(_Statement(tree, text, defines, reads=set(_global_reads([table]))))
     return statements
 
 
@@ -145,7 +156,7 @@ def _imports(statement: ast.stmt, module: ModuleType, wanted: str) -> list[tuple
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
         for alias in node.names:
-            if alias.name != "*" and wanted not in ("*", alias.asname or alias.name.partition(".")[0]):
+            if alias.name != "*" and wanted not in ("*", alias.asname or _first_name(alias.name)):
                 continue
             if isinstance(node, ast.Import):
                 found.append((alias.name, "*"))

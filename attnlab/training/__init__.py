@@ -1,1 +1,1 @@
-"""The training step, and the loop round it."""
+"""Training. Start at `loop.py`, which calls the step in `step.py`."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +21,7 @@ from attnlab.models.weights import weight_shapes
 from attnlab.sharding.placement import by_batch, replicated, shapes_on, weight_shardings
 from attnlab.training import throughput
 from attnlab.training.plan import Plan
-from attnlab.training.step import State, Stepper
+from attnlab.training.step import Metrics, State, StepSpec, initial_state, train_step
 
 MEMORY_ADVICE = (
     "These help: a higher Training.accumulation, Model.remat=True or 'full', Model.mlp_chunk, "
@@ -29,81 +31,100 @@ MEMORY_ADVICE = (
 
 
 class CompiledStep:
+    """`train_step`, compiled for a plan on a mesh.
+
+    Attributes:
+        logged, unlogged: the programs for a step that is logged and for one that is not. Each takes
+            `(state, batch, seed, step)`. They are the same, unless a backend needs a second pass for the entropy.
+        state_shapes: the shapes of the `State`, with their shardings.
+        backends: the attention backends that the compiled step holds.
+    """
+
     def __init__(self, plan: Plan, mesh: Mesh, compiler_options: Any = None) -> None:
-        self.plan, self.mesh, self.stepper, rows = (
-            plan,
-            mesh,
-            Stepper(plan.experiment),
-            plan.experiment.training.batch_size,
-        )
-        start = weight_shapes(plan.start.merged_config()) if plan.start else {}
-        shapes = jax.eval_shape(self.stepper.initial_state, 0, start)
+        self.plan = plan
+        self.mesh = mesh
+        self.spec = StepSpec.of(plan.experiment)
+        base_shapes = weight_shapes(plan.start.merged_config()) if plan.start else {}
+        shapes = jax.eval_shape(functools.partial(initial_state, self.spec), 0, base_shapes)
         self.shardings: State = weight_shardings(mesh, shapes)
-        self.state: State = shapes_on(shapes, self.shardings)
-        one_row = plan.batch(0, np.arange(1))
-        batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype, sharding=by_batch(mesh, rows)), one_row
-        )
-        number = jax.ShapeDtypeStruct((), np.int32, sharding=replicated(mesh))
+        self.state_shapes: State = shapes_on(shapes, self.shardings)
 
-        def compiled(step: Callable) -> jax.stages.Compiled:
-            jitted = jax.jit(step, donate_argnums=0, out_shardings=(self.shardings, replicated(mesh)))
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return jitted.lower(self.state, batch, number, number).compile(compiler_options)
+        selection.examine(plan.checks)  # all at once, so that the checks run side by side
+        self.logged = self._compile(train_step, compiler_options)
+        _, metrics = self.logged.out_info
+        backends = [layer.backend for layer in metrics.heads.values() if layer.backend]
+        self.backends: list[Backend] = list(dict.fromkeys(backends))
+        if all(backend.exact_entropy for backend in self.backends):
+            self.unlogged = self.logged
+        else:
+            self.unlogged = self._compile(_train_step_without_statistics, compiler_options)
+        self.memory_bytes = max(memory_bytes(self.logged), memory_bytes(self.unlogged))
 
-        selection.examine(plan.checks)  # all at once, so that they run side by side
-        self.advance = compiled(self.stepper.step)
-        _, metrics = self.advance.out_info
-        self.backends: list[Backend] = list(
-            dict.fromkeys(each.backend for each in metrics.heads.values() if each.backend)
-        )
-        # Where entropy takes a second pass, only the steps that are logged pay for it.
-        is_free = all(backend.exact_entropy for backend in self.backends)
-        self.advance_unlogged = self.advance if is_free else compiled(self.stepper.step_without_entropy)
-        self.memory_bytes = max(map(memory_bytes, (self.advance, self.advance_unlogged)))
-
-    def require_room(self) -> None:
-        """Only accelerators report a limit."""
+    def require_memory(self) -> None:
+        """Refuses a step that needs more memory than a device has. Only accelerators report a limit."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
         if limit and self.memory_bytes > limit:
             sizes = f"{self.memory_bytes / 1e9:,.1f} GB on each device, and JAX may use {limit / 1e9:,.1f} GB"
             raise InputError(f"A step needs {sizes} (see XLA_PYTHON_CLIENT_MEM_FRACTION). {MEMORY_ADVICE}")
 
     def summary(self) -> dict[str, Any]:
-        """FLOPs are those of the first row's documents, for each row of a batch."""
-        model = dataclasses.replace(self.plan.experiment.model, backend="xla")
-        rows = self.plan.experiment.training.batch_size
+        """The table of --dry-run. Its FLOPs assume that every row holds the same documents as the first."""
+        experiment = self.plan.experiment
+        model = dataclasses.replace(experiment.model, backend="xla")
+        rows = experiment.training.batch_size
 
-        def count_pairs(batch: Batch) -> jax.Array:  # all but the spans is dead code
-            return throughput.visible_pairs(read_batch(build_model(model), batch)[0].stats)
+        @jax.jit
+        def count_pairs(batch: Batch) -> dict[str, jax.Array]:  # the compiler removes all but the patterns' spans
+            output, _, _ = read_batch(build_model(model), batch)
+            return throughput.visible_pairs(output.stats)
 
-        pairs = float(jax.jit(count_pairs)(self.plan.batch(0, np.arange(1))))
-        state = sum(np.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(self.state))
+        pairs_in_a_row: Any = count_pairs(self.plan.batch(0, np.arange(1)))
+        state_bytes = sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes)
+        )
         return {
             "parameters": self.plan.parameters,
             "mesh": {axis: size for axis, size in self.mesh.shape.items() if size > 1} or "one device",
             "type": model.dtype,
-            "attention backend": " and ".join(backend.label for backend in self.backends),
-            "tokens a step": rows * self.plan.experiment.objective.seq_len,
-            "TFLOP a step": rows * throughput.step_flops(model, self.plan.products, pairs) / 1e12,
+            "attention backend": " and ".join(backend.label for backend in self.backends) or "none reported",
+            "tokens a step": rows * experiment.objective.seq_len,
+            "TFLOP a step": rows * self.plan.flops.of_step(1, pairs_in_a_row) / 1e12,
             "GB on each device": self.memory_bytes / 1e9,
-            "of it weights and optimiser": float(state) / 1e9,
+            "of it weights and optimiser": state_bytes / 1e9,
         }
+
+    def _compile(self, step_fn: Callable, compiler_options: Any) -> jax.stages.Compiled:
+        rows = self.plan.experiment.training.batch_size
+        by_row = by_batch(self.mesh, rows)
+        one_row = self.plan.batch(0, np.arange(1))
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype, sharding=by_row), one_row)
+        integer = jax.ShapeDtypeStruct((), np.int32, sharding=replicated(self.mesh))
+        out_shardings = self.shardings, replicated(self.mesh)
+        jitted = jax.jit(functools.partial(step_fn, self.spec), donate_argnums=0, out_shardings=out_shardings)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jitted.lower(self.state_shapes, batch, integer, integer).compile(compiler_options)
+
+
+def _train_step_without_statistics(*arguments: Any) -> tuple[State, Metrics]:
+    """As this returns no entropy, the compiler drops whatever only the entropy needed."""
+    state, metrics = train_step(*arguments)
+    return state, metrics._replace(heads={})
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
     """What a compiled program needs on each device: arguments, results and scratch."""
     sizes: Any = compiled.memory_analysis()
-    return (
-        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
-    )
+    new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes  # the others reuse donated arguments
+    return sizes.argument_size_in_bytes + new_outputs + sizes.temp_size_in_bytes
 
 
 @contextlib.contextmanager
 def advice_on_memory() -> Iterator[None]:
+    """Turns running out of memory into an `InputError` that says which settings help."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if isinstance(error, InputError) or not is_out_of_memory(error):
             raise
-        raise InputError(f"Out of memory ({str(error).splitlines()[0][:160].rstrip('.')}). {MEMORY_ADVICE}") from error
+        first_line = str(error).splitlines()[0][:160].rstrip(".")
+        raise InputError(f"Out of memory ({first_line}). {MEMORY_ADVICE}") from error

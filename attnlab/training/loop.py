@@ -1,14 +1,15 @@
-"""Starts or resumes a run in its folder, and hands it to the `Trainer`."""
+"""`train`, which starts or resumes a run in its folder, and the loop over steps."""
 
 import contextlib
 import functools
 import logging
 import os
 import signal
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from attnlab.attention import selection
 from attnlab.attention.devices import current_device
@@ -16,114 +17,145 @@ from attnlab.data.corpus import Corpus, Pairs
 from attnlab.data.loading import corpora_of
 from attnlab.sharding import hosts
 from attnlab.sharding.mesh import make_mesh
+from attnlab.sharding.placement import place_batch
 from attnlab.storage import checkpoints
-from attnlab.storage.runs import Run, StartRecord
-from attnlab.training.compiling import advice_on_memory
+from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run
+from attnlab.training import resuming
+from attnlab.training.base import report_changes
+from attnlab.training.callbacks import Callbacks
+from attnlab.training.compiling import CompiledStep, advice_on_memory
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
 from attnlab.training.metrics_writer import MetricsWriter
 from attnlab.training.plan import Plan
+from attnlab.training.reporting import Reporter, finite_scalars
 from attnlab.training.signals import Stopped, stop_requests
-from attnlab.training.start import RecordedBase, report_changes, warn_if_trained_further
-from attnlab.training.trainer import Trainer
+from attnlab.training.step import State
 
 logger = logging.getLogger(__name__)
 
+WARM_UP_STEPS = 2  # before profiling starts
 PROFILED_STEPS = 5
 
 
-def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None, profile: bool = False) -> None:
-    """Trains in `workdir`, from its newest checkpoint if it has one. `config` is saved there as config.gin.
+class Progress(NamedTuple):
+    state: State
+    step: int  # the number of steps that have been taken
+    stopped: bool = False  # whether a request to stop has ended training
 
-    With `profile`, a few steps after the first are traced.
+
+def train_loop(
+    compiled: CompiledStep,
+    reporter: Reporter,
+    saver: checkpoints.Saver,
+    should_stop: Callable[[], bool],
+    progress: Progress,
+    until: int,
+) -> Progress:
+    """Trains up to step `until`, and logs, validates and saves as each falls due. Stopping sooner saves too."""
+    plan = compiled.plan
+    training = plan.experiment.training
+    state, step, stopped = progress
+    unreported = None  # the metrics of the last step
+    reporter.restart_clock(step)
+
+    while step < min(until, training.steps) and not stopped:
+        train_step = compiled.logged if training.logs_at(step + 1) else compiled.unlogged
+        with jax.profiler.StepTraceAnnotation("train", step_num=step):
+            batch = place_batch(compiled.mesh, training.batch_size, functools.partial(plan.batch, step))
+            state, metrics = train_step(state, batch, np.int32(training.seed), np.int32(step))
+        if unreported is not None:  # Reporting runs one step behind, so that the device always has work queued.
+            reporter.report(step, unreported)
+        unreported = metrics
+        step += 1
+
+        stopped = should_stop()
+        validating = training.validates_at(step)
+        saving = stopped or training.saves_at(step)
+        if validating or saving or step == until:
+            finite_scalars(metrics, step)  # weights that have diverged are never saved
+            checkpoint = {WEIGHTS: state.weights, OPTIMIZER: state.optimizer}
+            # A step is logged before it is saved, so that a resumed run lacks no line. The slow pictures come last.
+            try:
+                scores = reporter.report(step, metrics, state.all_weights if validating else None)
+            except Exception:
+                saver.save(step, checkpoint)  # the weights are sound, whatever went wrong in scoring or logging them
+                raise
+            if saving:
+                saver.save(step, checkpoint)
+            if scores is not None:
+                reporter.draw(step, state.all_weights, scores)
+            unreported = None
+            reporter.restart_clock(step)
+        saver.check()
+    return Progress(state, step, stopped)
+
+
+def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None, profile: bool = False) -> None:
+    """Trains in `workdir`, from its newest checkpoint if it has one.
+
+    Args:
+        config: a text to save there as config.gin.
+        profile: whether to trace a few steps after the first two.
     """
-    training, device = experiment.training.anchored(), current_device()
+    training = experiment.training.anchored()
     mesh = make_mesh(training.mesh, experiment.work)
-    selection.require_device(experiment.model.backend, device)
+    selection.require_device(experiment.model.backend, current_device())
     run = Run.at(workdir, training.checkpoint_folder)
-    planned_at = run.latest_step()
-    plan = Plan.of(experiment, run).require_same_run(run)
+    step_when_planned = run.latest_step()
+    plan = resuming.require_same_run(Plan.of(experiment, run), run)
+
     with run.locked() if hosts.is_leader() else contextlib.nullcontext(), advice_on_memory():
-        if not planned_at or run.latest_step() != planned_at:  # another process may have trained here meanwhile
-            plan = plan.require_same_run(run)
-        if isinstance(plan.start, RecordedBase):
-            warn_if_trained_further(plan.start.record)
-            _record_a_moved_base(run, plan.start.record, config)
-        if (step := _starting_step(run, training.steps)) >= training.steps:
+        if not step_when_planned or run.latest_step() != step_when_planned:
+            plan = resuming.require_same_run(plan, run)  # another process may have trained here before the lock
+        resuming.follow_base(plan, run, config)
+        step = resuming.starting_step(run, training.steps)
+        if step >= training.steps:
             logger.info("%s has reached step %d. Raise STEPS to go on.", run.folder, step)
             return
-        size, dtype = f"{plan.parameters:,}", plan.experiment.model.dtype
-        logger.info("%s parameters on %d x %s, in %s.", size, mesh.size, device.name, dtype)
-        if plan.start and not step:
-            report_changes(plan.start, plan.experiment.model)
-        for use, text in zip(("Training", "Validation"), plan.splits, strict=True):
-            if text is not None:
-                logger.info("%s text: %s.", use, _name_and_size(text))
-        logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
-        recorded = (run.begun() or {}).get("backends", {})  # for each device, the order of backends for each call
-        choosing = selection.policy(hosts_agree=True, preferred=recorded.get(device.name, {}))
-        with jax.set_mesh(mesh), Display(step, training.steps) as display, choosing as policy:
-            trainer = Trainer(plan, mesh, run, step)
-            logger.info("Attention runs on %s.", "; and on ".join(map(str, trainer.compiled.backends)) or "your layers")
-            manifest = plan.manifest() | _history(run, trainer.step, training.steps)
-            manifest["start"] = trainer.start_record
-            manifest["backends"] = recorded | ({device.name: policy.record()} if policy.record() else {})
-            hosts.wait_for_all("every host has read the folder")
-            if hosts.is_leader():
-                run.write(manifest, config, plan.tokenizer)
-                checkpoints.set_aside(run.checkpoints, after=trainer.step)
-            hosts.wait_for_all("the folder is ready")
-            if trainer.start_record and plan.experiment.model.lora:
-                run.keep_base(trainer.start_record, trainer.state.frozen)
-            saver = checkpoints.Saver(run.checkpoints, training.keep_checkpoints, manifest["protected_steps"])
-            with stop_requests() as stops, saver, MetricsWriter(run, trainer.step, config) as records:
-                advance = functools.partial(trainer.run, records, saver, display, stops)
-                if profile:
-                    advance(until=min(trainer.step + 2, training.steps - 1))
-                    with _traced(run) if hosts.is_leader() else contextlib.nullcontext():
-                        advance(until=trainer.step + PROFILED_STEPS)
-                advance(until=training.steps)
-        if stops or trainer.stopped:
-            raise Stopped(trainer.step, stops[0] if stops else signal.SIGTERM)
+        _log_start(plan, run, step, mesh.size)
+
+        with jax.set_mesh(mesh), Display(step, training.steps) as display, resuming.backend_policy(run) as policy:
+            compiled = CompiledStep(plan, mesh)
+            compiled.require_memory()
+            _log_backends(compiled)
+            state, step, base_record = resuming.load_state(compiled, run, step)
+            manifest = resuming.prepare_folder(plan, run, step, base_record, policy.record(), config)
+            if base_record and plan.experiment.freezes_base:
+                run.keep_base(base_record, state.frozen)
+            _run_steps(compiled, run, manifest, config, display, Progress(state, step), profile)
 
 
-def _name_and_size(text: Corpus | Pairs) -> str:
-    sides = corpora_of(text)
-    documents = len(sides[0].offsets) - 1
-    tokens = sum(int(side.offsets[-1]) - documents for side in sides)
-    unit = ("pair" if isinstance(text, Pairs) else "document") + "s" * (documents != 1)
-    return f"{sides[0].name}, with {tokens:,} tokens in {documents:,} {unit}"
+def _run_steps(
+    compiled: CompiledStep,
+    run: Run,
+    manifest: dict[str, Any],
+    config: str | None,
+    display: Display,
+    progress: Progress,
+    profile: bool,
+) -> None:
+    """Runs the loop with its logs and checkpoints open. It raises `Stopped` if a signal asked it to stop."""
+    training = compiled.plan.experiment.training
+    any_host = hosts.AnyHost(compiled.mesh)
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(stop_requests())
+        writer = callbacks = None
+        if hosts.is_leader():
+            writer = stack.enter_context(MetricsWriter(run, progress.step, config))
+            callbacks = stack.enter_context(Callbacks(training.callbacks, run.folder, progress.step, manifest))
+        reporter = Reporter(compiled, display, writer, callbacks)
 
-
-def _history(run: Run, step: int, steps: int) -> dict[str, Any]:
-    """For model.json: each value that STEPS has had, and the steps whose checkpoints are never pruned.
-
-    A run of format 1 recorded neither, so its migrated manifest has None for both.
-    """
-    if not step or (begun := run.begun()) is None:
-        return {"schedule_steps": [steps], "protected_steps": []}
-    schedules = begun["schedule_steps"]
-    if begun["training"]["steps"] != steps:
-        schedules = [*(schedules or [begun["training"]["steps"]]), steps]
-    protected = run.saved_steps() if begun["protected_steps"] is None else begun["protected_steps"]
-    return {"schedule_steps": schedules, "protected_steps": protected}
-
-
-def _record_a_moved_base(run: Run, record: StartRecord, config: str | None) -> None:
-    """Writes the base's new path to model.json, even in a finished run, since a LoRA run finds its base there."""
-    manifest = run.begun() or {}
-    if hosts.is_leader() and run.manifest_file.exists() and manifest["start"]["name"] != record["name"]:
-        training = manifest["training"] | {"start_from": record["name"]}
-        run.write_manifest(manifest | {"start": record, "training": training}, config)
-    hosts.wait_for_all("the base is recorded")
-
-
-def _starting_step(run: Run, steps: int) -> int:
-    """A run counts as finished only if its last weights can be read."""
-    if (latest := run.latest_step() or 0) < steps or not run.manifest_file.exists():
-        return latest
-    (finished := Run(run.folder)).weights()
-    return finished.revision()
+        # The saver closes first, so that the last checkpoint is whole when the callbacks hear of the end.
+        with checkpoints.Saver(run.checkpoints, training.keep_checkpoints, manifest["protected_steps"]) as saver:
+            run_until = functools.partial(train_loop, compiled, reporter, saver, lambda: any_host(bool(signals)))
+            if profile:
+                progress = run_until(progress, min(progress.step + WARM_UP_STEPS, training.steps - 1))
+                with _traced(run) if hosts.is_leader() else contextlib.nullcontext():
+                    progress = run_until(progress, progress.step + PROFILED_STEPS)
+            progress = run_until(progress, training.steps)
+        if signals or progress.stopped:  # a host that got no signal may have been stopped by another that did
+            raise Stopped(progress.step, signals[0] if signals else signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -131,3 +163,31 @@ def _traced(run: Run) -> Iterator[None]:
     with jax.profiler.trace(run.profile, create_perfetto_trace=True):
         yield
     logger.info("Open %s at ui.perfetto.dev.", max(run.profile.rglob("perfetto_trace.json.gz")))
+
+
+def _log_start(plan: Plan, run: Run, step: int, device_count: int) -> None:
+    model = plan.experiment.model
+    parameters = f"{plan.parameters:,}"
+    logger.info("%s parameters on %d x %s, in %s.", parameters, device_count, current_device().name, model.dtype)
+    if plan.start and not step:
+        report_changes(plan.start, model)
+    for use, text in (("Training", plan.splits.training), ("Validation", plan.splits.validation)):
+        if text is not None:
+            logger.info("%s text: %s.", use, _name_and_size(text))
+    logger.info("%s %s.", f"Resuming from step {step} in" if step else "Training in", run.folder)
+
+
+def _log_backends(compiled: CompiledStep) -> None:
+    if compiled.backends:
+        logger.info("Attention runs on %s.", "; and on ".join(map(str, compiled.backends)))
+    else:
+        logger.info("No layer reports an attention backend.")
+
+
+def _name_and_size(text: Corpus | Pairs) -> str:
+    sides = corpora_of(text)
+    documents = len(sides[0].offsets) - 1
+    tokens = sum(int(side.offsets[-1]) - documents for side in sides)  # without each document's start token
+    unit = "pair" if isinstance(text, Pairs) else "document"
+    plural = "" if documents == 1 else "s"
+    return f"{sides[0].name}, with {tokens:,} tokens in {documents:,} {unit}{plural}"

@@ -19,16 +19,17 @@ class Stopped(Exception):
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """The signals received so far. A second Ctrl-C interrupts at once."""
+    """Yields a list of the stop signals that have been received so far. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
-    def note(number: int, frame: object) -> None:
+    def record(number: int, frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = STOP_SIGNALS if is_main_thread else ()  # only the main thread may set handlers
+    previous = {number: signal.signal(number, record) for number in numbers}
     try:
         yield received
     finally:
