@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnlab.cli.config import Config
 from attnlab.cli.gin_files import Binding
@@ -17,15 +17,18 @@ from attnlab.storage.descriptions import rebuild
 from attnlab.storage.runs import Run
 from attnlab.storage.stored import StoredModel
 
-_NAMING_A_VALIDATION_TEXT = ("validation_source", "validation_split")
-_OF_ONE_SOURCE = ("split", "format", "quoted", *_NAMING_A_VALIDATION_TEXT)
-_HOLDING_OUT = ("validation_share", "splitting")
+# The settings of Data that name a validation text, that describe one particular source, and that hold text out.
+_VALIDATION_SETTINGS = ("validation_source", "validation_split")
+_SOURCE_SETTINGS = ("split", "format", "quoted", *_VALIDATION_SETTINGS)
+_HOLDOUT_SETTINGS = ("validation_share", "splitting")
 _HOW_TO_NAME_A_TEXT = "Name the text to score with --data, Data.validation_source or Data.validation_split."
 
 
 class TextChoice(NamedTuple):
+    """The text to score: all of `data.source` if `is_whole`, and otherwise the text that `data` holds out."""
+
     data: Data
-    is_whole: bool  # all of `data.source`. Otherwise the text that `data` holds out
+    is_whole: bool
 
     def references(self) -> Data | None:
         """Where the scored text can be read again as it was written. None if it was split off the training text."""
@@ -33,15 +36,17 @@ class TextChoice(NamedTuple):
 
 
 def choose_text(stored: StoredModel, config: Config, has_data_flag: bool) -> TextChoice:
-    """It reads no text, so that a flag which cannot apply is refused at once."""
+    """Decides from the flags which text to score. It reads none, so a flag that cannot apply is refused at once."""
     trained_on = _trained_on(stored)
     data = config.override(trained_on)
     flags = {each.parameter: each for each in config.statements if each.from_flag and each.name == "Data"}
     if data.tokenizer != trained_on.tokenizer:
         raise InputError("A trained model keeps its tokenizer: Data.tokenizer cannot be set here.")
     if has_data_flag:  # the run's own splits and format say nothing about another source
-        data = dataclasses.replace(data, **{name: None for name in _OF_ONE_SOURCE if name not in flags})  # type: ignore[arg-type]
-    naming = [flags[name] for name in _NAMING_A_VALIDATION_TEXT if name in flags and getattr(data, name) is not None]
+        unset: dict[str, Any] = {name: None for name in _SOURCE_SETTINGS if name not in flags}
+        data = dataclasses.replace(data, **unset)
+
+    naming = [flags[name] for name in _VALIDATION_SETTINGS if name in flags and getattr(data, name) is not None]
     if naming or has_data_flag:  # a named text is read in the same way for every model, however old its run
         data = dataclasses.replace(data, splitting="auto")
     if naming:
@@ -61,36 +66,35 @@ def choose_text(stored: StoredModel, config: Config, has_data_flag: bool) -> Tex
 def load_text(
     choice: TextChoice, stored: StoredModel, objective: Objective, model: Model, tokenizer: Tokenizer
 ) -> Text:
+    """Loads the chosen text. A run's validation text is refused if the data is no longer what the run split."""
     if choice.is_whole:
         text = load_whole(choice.data, model, tokenizer)
         is_trained_on = _overlaps_training_source(choice.data, stored, paired=isinstance(text, Pairs))
         return _marked_as_trained_on(text) if is_trained_on else text
     splits = load_splits(choice.data, objective, model, tokenizer)
     if isinstance(stored, Run) and splits.fingerprint != stored.manifest()["data_fingerprint"]:
-        changed = [
-            f"Data.{name}" for name, value in vars(_trained_on(stored)).items() if value != vars(choice.data)[name]
-        ]
-        cause = (
-            f"With that {' and '.join(changed)}, this is not the run's data"
-            if changed
-            else "The run's data has changed"
-        )
+        trained_on = vars(_trained_on(stored))
+        if changed := [f"Data.{name}" for name, value in vars(choice.data).items() if value != trained_on[name]]:
+            cause = f"With that {' and '.join(changed)}, this is not the run's data"
+        else:
+            cause = "The run's data has changed"
         raise InputError(f"{cause}, so its validation text is not known. {_HOW_TO_NAME_A_TEXT}")
     return splits.validation
 
 
 def _trained_on(stored: StoredModel) -> Data:
+    """The data of a run. For a pretrained model, the default data with its tokenizer."""
     return rebuild(stored.manifest()["data"]) if isinstance(stored, Run) else Data(tokenizer=stored.tokenizer_name())
 
 
 def _whole(data: Data, flags: dict[str, Binding]) -> TextChoice:
-    if idle := [flags[name] for name in _HOLDING_OUT if name in flags]:
-        raise InputError(f"{idle[0].origin}: the text that you name is scored whole, so nothing is held out of it.")
+    if unused := [flags[name] for name in _HOLDOUT_SETTINGS if name in flags]:
+        raise InputError(f"{unused[0].origin}: the text that you name is scored whole, so nothing is held out of it.")
     return TextChoice(data, is_whole=True)
 
 
 def _overlaps_training_source(data: Data, stored: StoredModel, paired: bool) -> bool:
-    """Whether they share a file or a Hub data set's split. It reads neither, since the training text may be large."""
+    """Whether `data` shares a file or a Hub split with the run's training text, which may be too large to read."""
     if not isinstance(stored, Run) or stored.manifest()["objective"]["task"] is not None:
         return False
     trained_on = _trained_on(stored)
@@ -98,18 +102,19 @@ def _overlaps_training_source(data: Data, stored: StoredModel, paired: bool) -> 
         training = Source(trained_on, paired)
         if (validation := trained_on.validation()) and not trained_on.as_format_1:
             training.leave_out(Source(validation, paired, held_out=True).files)
-    except InputError:  # it is not on this machine
+    except InputError:  # the training text is not on this machine
         return False
     scored = Source(data.anchored(), paired, held_out=True)
-    ours, theirs = (
-        {part.resolve() if isinstance(part, Path) else part for part in each.parts} for each in (scored, training)
-    )
-    return not ours.isdisjoint(theirs)
+    return not _resolved_parts(scored).isdisjoint(_resolved_parts(training))
+
+
+def _resolved_parts(source: Source) -> set[Any]:
+    return {part.resolve() if isinstance(part, Path) else part for part in source.parts}
 
 
 def _marked_as_trained_on(text: Corpus | Pairs) -> Corpus | Pairs:
     if isinstance(text, Pairs):
-        return Pairs(*map(_marked_as_trained_on, text))  # type: ignore[arg-type]
+        return Pairs(_marked_as_trained_on(text.source), _marked_as_trained_on(text.target))  # type: ignore[arg-type]
     marked = copy.copy(text)
     marked.name = f"{text.name}, which overlaps the run's training source"
     return marked

@@ -12,7 +12,10 @@ from attnlab.storage.stored import StoredModel
 
 
 def open_stored(options: argparse.Namespace) -> tuple[StoredModel, Model, Config]:
-    """--model, its description as --set changes it, and the flags, which the caller must see read."""
+    """The model that --model names, its description as --set changes it, and the config that the flags make.
+
+    The caller reads its own settings from that config, and then calls `require_flags_read` on it.
+    """
     config = Config(flag_statements(options))
     stored = open_model(options.model)
     model = config.override(stored.model_config())

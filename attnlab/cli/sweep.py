@@ -26,7 +26,7 @@ from attnlab.reports.comparability import (
     training_conditions,
     training_record,
 )
-from attnlab.reports.sweep import Outcome, groups_in_words, require_room, write_report
+from attnlab.reports.sweep import Outcome, groups_in_words, require_free_folder, write_report
 from attnlab.reports.sweep_results import Result, Scoring, current_result, read_result, result_file
 from attnlab.reports.tables import Table
 from attnlab.storage.runs import Run, fingerprint, open_model
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     workdir = Path(options.workdir or default_workdir(options)).expanduser()
     flags = flag_statements(options)  # first, so that a config's `import` finds the file that --import names
     sweep, arms = expand(read_configs(options.config), flags, workdir)
-    require_room(workdir)
+    require_free_folder(workdir)
     runs = [Run(workdir.resolve() / arm.folder) for arm in arms]
     kept = kept_settings([arm.experiment for arm in arms], runs)
     sizes = [_check(arm, run, kept) for arm, run in zip(arms, runs, strict=True)]

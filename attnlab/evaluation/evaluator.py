@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jaxtyping import Float
 
 from attnlab.data.batches import Rows, rows_for_targets
 from attnlab.data.corpus import Corpus, Pairs
@@ -18,6 +19,7 @@ from attnlab.data.synthetic import Copy, Passkey, Recall, Task, TaskRows
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import InputError
 from attnlab.evaluation import reach
+from attnlab.evaluation.heads import mean_over_heads
 from attnlab.evaluation.provenance import Record, task_record, text_record
 from attnlab.evaluation.rope_scaling import scaling_in_words, stretched
 from attnlab.evaluation.scores import NonFiniteError, Scorer, Scores
@@ -26,17 +28,25 @@ from attnlab.models.config import Model
 from attnlab.models.context import Probe
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import weights_of
-from attnlab.sharding.mesh import BATCH, DATA, MeshConstraints, Sizes, make_mesh
+from attnlab.sharding.mesh import BATCH, MeshConstraints, Sizes, make_mesh
 from attnlab.sharding.placement import place_weights, ways
 
-DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+PASSKEY_DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_HEAD_STATISTICS = ("entropy_bits", "entropy_share", "max_logit")  # what a layer's Stats give without a probe
 
 
 class Evaluator:
-    """`objective` gives the context and stride. `limit` arguments count scored tokens, spread over the text.
+    """Evaluates one model. In every method, `limit` is about how many targets to score, spread over the text.
 
-    `record` is the model's `model_record`, which every result carries. Without one, the model counts as trained on the
-    objective's length. `rope_scaling` names the scaling for every context that is longer than the trained one.
+    Args:
+        model: its weights are placed on the mesh once.
+        tokenizer: the model's own.
+        objective: gives the length of the context, and the stride.
+        batch_size: the rows in a batch. By default it follows from the length and the devices.
+        mesh: the sizes of the mesh's axes. Those that are left out are chosen as in training.
+        record: the model's `model_record`, which every result carries. Without one, the model counts as trained on
+            the objective's length.
+        rope_scaling: the name of the scaling for every context that is longer than the trained one.
     """
 
     def __init__(
@@ -56,13 +66,13 @@ class Evaluator:
         self.record = record
         self.rope_scaling = rope_scaling
         self.trained_length = record["trained_length"] if record else objective.seq_len
-        if not mesh and batch_size and jax.process_count() == 1:
-            mesh = {DATA: math.gcd(batch_size, jax.device_count())}
+        # Without a batch size the batch is made to fit the mesh, and any number of devices divides 0.
         self.mesh = make_mesh(mesh or {}, MeshConstraints(batch_size or 0, objective.seq_len, self.config.key_heads))
         self.weights = place_weights(self.mesh, weights_of(model))
         self._scorer = functools.cache(self._make_scorer)
 
     def score(self, text: Text, limit: int | None = None) -> dict[str, Any]:
+        """The loss and what follows from it, each head's statistics, and the layers' own metrics."""
         scores = self._on_text(self.objective, text, limit, "Scoring")
         return {
             **scores.summary(),
@@ -70,32 +80,37 @@ class Evaluator:
             "seq_len": self.objective.seq_len,
             "stride": self.objective.stride(self.config),
             "layers": scores.layers,
-            **scores.heads,
+            **{name: _by_layer_and_head(scores, name) for name in _HEAD_STATISTICS},
+            "metrics": scores.metrics,
             "loss_by_position": scores.by_position(),
         }
 
     def heads(self, text: Text, limit: int | None, stride: int | None = None) -> dict[str, Any]:
-        """For each measure, [layer][head]. NaN where a layer has no distances. `stride` replaces the objective's."""
+        """Each head's statistics and reach, as [layer][head]. A `stride` replaces the objective's.
+
+        Reach is NaN for a layer that has no attention map, and so is a distance for a layer that has no distances.
+        """
         objective = dataclasses.replace(self.objective, scored=stride or self.objective.scored)
         scores = self._on_text(objective, text, limit, "Measuring heads", reach.measure_reach)
-        for name in reach.BY_DISTANCE:
-            for layer, values in zip(scores.layers, scores.heads[name], strict=True):
-                values *= 1 if reach.has_distances(self.config, layer) else np.nan
-        bins = max(profile.shape[1] for profile in scores.heads["distance_profile"])
-        profiles = [
-            np.pad(each, ((0, 0), (0, bins - each.shape[1])), "constant", constant_values=each[0, 0] * 0)
-            for each in scores.heads["distance_profile"]
-        ]
+        measures = {name: _by_layer_and_head(scores, name) for name in (*_HEAD_STATISTICS, *reach.MEASURES)}
+        measures["distance_profile"] = reach.with_equal_bins(measures["distance_profile"])
+
+        model = abstract_model(self.config)
+        for index, layer in enumerate(scores.layers):
+            if not model.site(layer).has_distances:
+                for name in reach.BY_DISTANCE:
+                    measures[name][index] = np.full_like(measures[name][index], np.nan)
         provenance = self._provenance(scores, self._text_record(text), self.objective.seq_len)
-        return {**provenance, **scores.heads, "distance_profile": np.stack(profiles)}
+        return {**provenance, "layers": scores.layers, **measures}
 
     def extrapolation(
         self, text: Text, limit: int | None, lengths: Sequence[int], other_lengths: Sequence[int] = ()
     ) -> list[dict[str, Any]]:
-        """The same targets with each of those lengths of context. Even the shortest leaves each half of it to read.
+        """Scores the same targets with each of `lengths` as context.
 
-        The targets are those whose own document fills the longest context that any document fills. A longer one gets
-        no figure. `other_lengths` are those at which other models are to score these same targets.
+        The targets are those whose own document fills the longest context that any document fills. A longer context
+        gets no figure. Even in the shortest context, each target has at least half of it to read. `other_lengths` are
+        those at which other models are to score these same targets.
         """
         require_decoder(self.config)
         every_length = [*lengths, *other_lengths]
@@ -104,12 +119,13 @@ class Evaluator:
             label = f"Scoring at {length:,} tokens"
             if isinstance(text, Corpus):
                 rows = self._full_windows(text, length, every_length, limit)
-                scores = self._on_rows(rows, length, limit and math.ceil(limit / rows.stride), label)
+                row_limit = limit and math.ceil(limit / rows.stride)
+                scores = self._on_rows(rows, length, row_limit, label)
             else:  # a task, whose examples fill a row of any length
                 scores = self._on_text(dataclasses.replace(self.objective, seq_len=length), text, limit, label)
             return {
                 **scores.summary(),
-                "entropy_bits": np.mean(scores.heads["entropy_bits"]),
+                "entropy_bits": mean_over_heads(scores.heads.get("entropy_bits", [])),
                 **self._provenance(scores, self._text_record(text), length),
             }
 
@@ -119,62 +135,70 @@ class Evaluator:
         """Accuracy by length, and for the passkey by depth too. A model trained on a task is tested on its settings."""
         require_decoder(self.config)
 
-        def on_task(task: Task, length: int) -> Scores:
-            stride = dataclasses.replace(self.objective, seq_len=length, scored=None).stride(self.config)
-            rows = TaskRows(task, self.tokenizer, length, stride, examples)
-            return self._on_rows(rows, length, None, f"{type(task).__name__} at {length:,}")
+        def by_length(task: Task, depths: Sequence[Task] = ()) -> dict[str, Any]:
+            measure = functools.partial(self._task_accuracy, task, depths, examples)
+            return {"chance": task.chance, "examples": examples, "lengths": self._at_each_length(measure, lengths)}
 
-        def measure(task: Task, length: int) -> dict[str, Any]:
-            variants = [Passkey(depth) for depth in DEPTHS] if isinstance(task, Passkey) else [task]
-            scores = [on_task(variant, length) for variant in variants]
-            accuracies = [getattr(each, task.metric) for each in scores]
-            return {
-                "accuracy": np.mean(accuracies),
-                **({"accuracy_by_depth": accuracies} if isinstance(task, Passkey) else {}),
-                **self._provenance(scores[0], task_record(task, self.tokenizer), length),
-                "tokens": sum(each.tokens for each in scores),
-            }
+        def as_trained(default: Task) -> Task:
+            trained = self.objective.task
+            return trained if isinstance(trained, type(default)) else default
 
-        results: dict[str, Any] = {}
-        trained = self.objective.task
-        for default in (Passkey(), Recall(), Copy()):
-            # The passkey is tried at every depth, whichever it was trained on.
-            task = trained if isinstance(trained, type(default)) and not isinstance(trained, Passkey) else default
-            by_length = self._at_each_length(functools.partial(measure, task), lengths)
-            results[type(task).__name__.lower()] = {"chance": task.chance, "examples": examples, "lengths": by_length}
-        results["passkey"]["depths"] = DEPTHS
-        return results
+        # The passkey is tried at every depth, whichever it was trained on.
+        passkey = by_length(Passkey(), depths=[Passkey(depth) for depth in PASSKEY_DEPTHS])
+        return {
+            "passkey": {**passkey, "depths": PASSKEY_DEPTHS},
+            "recall": by_length(as_trained(Recall())),
+            "copy": by_length(as_trained(Copy())),
+        }
+
+    def _task_accuracy(self, task: Task, depths: Sequence[Task], examples: int, length: int) -> dict[str, Any]:
+        """One task at one length. `depths` holds the task with its clue at each depth, if it is tried at several."""
+        stride = dataclasses.replace(self.objective, seq_len=length, scored=None).stride(self.config)
+        label = f"{type(task).__name__} at {length:,}"
+        scores = [
+            self._on_rows(TaskRows(setting, self.tokenizer, length, stride, examples), length, None, label)
+            for setting in depths or [task]
+        ]
+        accuracies = [getattr(each, task.metric) for each in scores]
+        result: dict[str, Any] = {"accuracy": np.mean(accuracies)}
+        if depths:
+            result["accuracy_by_depth"] = accuracies
+        result |= self._provenance(scores[0], task_record(task, self.tokenizer), length)
+        result["tokens"] = sum(each.tokens for each in scores)
+        return result
 
     def _at_each_length(self, measure: Callable[[int], dict[str, Any]], lengths: Sequence[int]) -> list[dict[str, Any]]:
+        """A length that the model or the text cannot serve gets the reason in place of a result."""
         results = []
         for length in lengths:
             try:
                 result = measure(length)
             except NonFiniteError:
                 raise
-            except InputError as reason:  # such as a learned table that ends sooner
+            except InputError as reason:  # such as a table of learned positions that ends sooner
                 result = {"unsupported": str(reason)}
-            multiple = length / self.trained_length
-            results.append(
-                {"multiple": int(multiple) if multiple.is_integer() else multiple, "context": length} | result
-            )
+            ratio = length / self.trained_length
+            results.append({"multiple": int(ratio) if ratio.is_integer() else ratio, "context": length, **result})
         return results
 
     def _full_windows(self, text: Corpus, length: int, every_length: Sequence[int], limit: int | None) -> FullWindows:
+        """Rows of `length` tokens, whose targets are the same for each of `every_length`."""
         longest_document = int(document_tokens(text).max())
         if length > longest_document:
             raise InputError(f"The longest document of this text has {longest_document:,} tokens.")
         shortest = min(every_length)
+        objective = dataclasses.replace(self.objective, seq_len=max(shortest, self.objective.seq_len))
         stride = min(
-            dataclasses.replace(self.objective, seq_len=max(shortest, self.objective.seq_len)).stride(self.config),
-            shortest // 2,
+            objective.stride(self.config),
+            shortest // 2,  # so that every target has the other half as context
             shortest - self.config.unscored_prefix,
             limit or shortest,
         )
-        history = max(each for each in every_length if each <= longest_document)
-        return FullWindows(text, length, max(stride, 1), history)
+        longest_context = max(each for each in every_length if each <= longest_document)
+        return FullWindows(text, length, max(stride, 1), longest_context)
 
     def _config_at(self, length: int) -> Model:
+        """The model's description, with RoPE stretched for that length if a scaling was asked for."""
         if self.rope_scaling is None:
             return self.config
         return stretched(self.config, self.rope_scaling, self.trained_length, length)
@@ -212,9 +236,11 @@ class Evaluator:
         return scores
 
     def _on_rows(self, rows: Rows, length: int, limit: int | None, label: str, probe: Probe | None = None) -> Scores:
-        tokens_at_a_time = 2**12 if jax.default_backend() == "cpu" else 2**15
-        size = self.batch_size or ways(self.mesh, BATCH) * max(tokens_at_a_time // length, 1)
-        scores = self._scorer(self._config_at(length), probe)(self.weights, rows, size, limit, label)
+        """Here `limit` counts rows."""
+        tokens_per_device = 2**12 if jax.default_backend() == "cpu" else 2**15
+        batch_size = self.batch_size or ways(self.mesh, BATCH) * max(tokens_per_device // length, 1)
+        scorer = self._scorer(self._config_at(length), probe)
+        scores = scorer(self.weights, rows, batch_size, limit, label)
         scores.require_finite(f"With a context of {length:,} tokens")
         return scores
 
@@ -227,6 +253,16 @@ def require_decoder(config: Model) -> None:
         raise InputError(f"Longer contexts and retrieval tasks are for decoders, and this is an {config.shape}.")
 
 
+def _by_layer_and_head(scores: Scores, measure: str) -> list[Float[np.ndarray, "heads *bins"]]:
+    """One measure for every layer that gave statistics. A layer that lacks it gets NaN for each of its heads."""
+    missing = [None] * len(scores.layers)
+    filled = []
+    for values, entropy in zip(scores.heads.get(measure, missing), scores.heads.get("entropy_bits", []), strict=True):
+        heads = 0 if entropy is None else len(entropy)
+        filled.append(np.full(heads, np.nan) if values is None else values)
+    return filled
+
+
 def _target_count(text: Corpus | Pairs) -> int:
-    """Of a whole text. The end of a translation is a target too."""
+    """The number of targets in a whole text. The end of a translation is a target too."""
     return int(text.target.offsets[-1] if isinstance(text, Pairs) else document_tokens(text).sum())

@@ -18,7 +18,7 @@ type Record = dict[str, Any]
 
 
 def model_record(stored: StoredModel, model: Transformer, changes: Sequence[str] = ()) -> Record:
-    """`model` holds the weights that were read from `stored`, and `changes` are the bindings that altered it."""
+    """Identifies a model. `model` holds the weights read from `stored`, and `changes` are bindings that altered it."""
     return {
         "name": stored.name,
         "revision": stored.revision(),
@@ -34,15 +34,16 @@ def trained_length(stored: StoredModel) -> int:
     if not isinstance(stored, Run):
         return max_length
     manifest = stored.manifest()
-    own = manifest["objective"]["seq_len"]
-    if manifest["start"] is None:
-        return own
+    own_length = manifest["objective"]["seq_len"]
+    base = manifest["start"]
+    if base is None:
+        return own_length
     # A run of format 1 did not record its base's length, but it inherited the base's `max_length`.
-    return max(own, manifest["start"].get("trained_length", max_length))
+    return max(own_length, base.get("trained_length", max_length))
 
 
 def text_record(text: Corpus | Pairs) -> Record:
-    """For pairs, each share is that of the side where it is larger."""
+    """Identifies a text. For pairs, each fraction is that of the side where it is larger."""
     sides = corpora_of(text)
     shared = [side.shared_with_training for side in sides if side.shared_with_training is not None]
     return {
@@ -54,7 +55,7 @@ def text_record(text: Corpus | Pairs) -> Record:
 
 
 def task_record(task: Task, tokenizer: Tokenizer) -> Record:
-    """A task's examples follow from its settings and the tokenizer."""
+    """Identifies a task as a text. Its examples follow from its settings and the tokenizer."""
     return {
         "name": f"the task {task}",
         "fingerprint": xxhash.xxh3_128_hexdigest(f"{task} {tokenizer.fingerprint}".encode()),

@@ -1,5 +1,8 @@
 """How far each head reaches, measured from its exact weights in memory linear in the length."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -8,62 +11,99 @@ from jaxtyping import Array, Float
 from attnlab.attention.attend import Stats
 from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import histogram, reduce_weights
-from attnlab.errors import InputError
 from attnlab.kernels.tiling import Indices
-from attnlab.models.config import Model
-from attnlab.models.variants import Linformer, Perceiver
 
-FIRST_KEYS = (1, 16)
-BY_DISTANCE = ("mean_distance", "distance_profile")
-_SMOOTHING = 1e-6  # a window has no mass far away, which would make a divergence infinite
+# By the name of each measure, how many of a document's first keys it counts.
+_FIRST_KEYS = {"mass_on_first_1": 1, "mass_on_first_16": 16}
+MEASURES = ("mean_distance", *_FIRST_KEYS, "kl_from_uniform_bits", "distance_profile")
+BY_DISTANCE = ("mean_distance", "distance_profile")  # these need queries and keys that lie on one axis
+_SMOOTHING = 1e-6  # a window has no weight far away, which would make a divergence infinite
+
+type Profile = Float[np.ndarray, "heads bins"]
+"""A layer's mean weight at the distances 0, 1, 2-3, 4-7, and so on. It is NaN for a layer that has no distances."""
 
 
-def measure_reach(call: AttentionInputs, stats: Stats) -> dict[str, Float[Array, "batch heads queries *bins"]]:
-    """A probe. The profile's bins hold the distances 0, 1, 2-3, 4-7, and so on."""
-    bins, offset = (call.k.shape[1] - 1).bit_length() + 1, call.queries.position[0, 0]
+def measure_reach(inputs: AttentionInputs, stats: Stats) -> dict[str, Float[Array, "batch heads queries *bins"]]:
+    """A probe that gives each query's `MEASURES`."""
+    bins = (inputs.k.shape[1] - 1).bit_length() + 1
+    first_position = inputs.queries.position[0, 0]
+    # Each query carries one vector: its weighted distance, its weights on the first keys, and its profile.
+    profile_start = 1 + len(_FIRST_KEYS)
 
-    def visit(sums: Array, weights: Array, where: Indices) -> Array:
-        distance = jnp.abs(where.query - where.key)
-        start = call.queries.document_start.at[where.batch, where.query - offset].get(mode="clip")
-        factors = (distance, *(where.key < start + count for count in FIRST_KEYS))
-        means = jnp.stack([(weights * factor).sum(axis=-1) for factor in factors], axis=-1)
-        return sums + jnp.concatenate([means, histogram(weights, 32 - lax.clz(distance), bins)], axis=-1)
+    def add_block(totals: Array, weights: Array, indices: Indices) -> Array:
+        distance = jnp.abs(indices.query - indices.key)
+        query_index = indices.query - first_position
+        document_start = inputs.queries.document_start.at[indices.batch, query_index].get(mode="clip")
+        factors = [distance, *(indices.key < document_start + count for count in _FIRST_KEYS.values())]
+        weighted_sums = jnp.stack([(weights * factor).sum(axis=-1) for factor in factors], axis=-1)
+        bit_length = 32 - lax.clz(distance)
+        return totals + jnp.concatenate([weighted_sums, histogram(weights, bit_length, bins)], axis=-1)
 
-    by_part = reduce_weights(call, stats.exact_lse, visit, 1 + len(FIRST_KEYS) + bins)
-    everywhere = jnp.stack(by_part).sum(axis=0)
-    # A summary row stands at a position, but it is not the key there.
-    exact = jnp.stack([sums * (part.memory is None) for part, sums in zip(call.parts, by_part, strict=True)]).sum(
-        axis=0
-    )
+    by_part = jnp.stack(reduce_weights(inputs, stats.exact_lse, add_block, profile_start + bins))
+    on_all_keys = by_part.sum(axis=0)
+    # A row of a Memory, such as a Linformer's summary, stands at a position but is not the token there.
+    reads_tokens = np.array([part.memory is None for part in inputs.parts])
+    on_tokens = by_part[reads_tokens].sum(axis=0)
+
+    weighted_distance = on_all_keys[..., 0]
+    profile = on_all_keys[..., profile_start:]
+    total_weight = profile.sum(axis=-1)  # less than 1 if a sink logit takes the rest
     return {
-        "mean_distance": everywhere[..., 0],
-        **{f"mass_on_first_{count}": exact[..., 1 + index] for index, count in enumerate(FIRST_KEYS)},
+        "mean_distance": weighted_distance / jnp.where(total_weight > 0, total_weight, 1),
+        **{name: on_tokens[..., index] for index, name in enumerate(_FIRST_KEYS, start=1)},
         "kl_from_uniform_bits": jnp.log2(jnp.maximum(stats.visible, 1))[:, None] - stats.entropy,
-        "distance_profile": everywhere[..., -bins:],
+        "distance_profile": profile,
     }
 
 
-def has_distances(config: Model, layer: str) -> bool:
-    """Not where queries and keys share no axis: cross-attention, and an encoder's latents or summaries."""
-    kind, _, index = layer.rpartition("_")
-    config = config.encoder() if kind == "encoder" else config
-    attention = (config.attention, config.layer(int(index)).attention)
-    unplaced = config.shape == "encoder" and any(isinstance(each, Perceiver | Linformer) for each in attention)
-    return kind != "cross" and not unplaced
+def with_equal_bins(profiles: Sequence[Profile | Float[np.ndarray, "heads"]]) -> list[Profile]:
+    """Gives every layer as many bins as the one with the most keys. A layer that is all NaN stays so."""
+    bins = max((profile.shape[1] for profile in profiles if not np.isnan(profile).all()), default=1)
+    extended = []
+    for profile in profiles:
+        if np.isnan(profile).all():
+            extended.append(np.full((len(profile), bins), np.nan))
+        else:
+            extended.append(np.pad(profile, ((0, 0), (0, bins - profile.shape[1]))))
+    return extended
 
 
-def profile_divergence(ours: Float[np.ndarray, "layers heads bins"], theirs: np.ndarray) -> dict[str, object]:
-    """KL(ours || theirs) in bits: of the mean profiles, and by layer and by head where the two models have as many."""
-    if np.isnan(ours).all() or np.isnan(theirs).all():
-        raise InputError("One of the two models has no attention by distance to compare.")
+def mean_profile(profiles: Iterable[Profile]) -> Float[np.ndarray, "bins"] | None:
+    """The mean over every head that has distances, or None if no head has."""
+    heads = [head for profile in profiles for head in np.asarray(profile, float) if not np.isnan(head).any()]
+    return np.mean(heads, axis=0) if heads else None
 
-    def divergence(axes: tuple[int, ...]) -> np.ndarray:
-        p, q = (np.ma.masked_invalid(profile).mean(axis=axes) + _SMOOTHING for profile in (ours, theirs))
-        p, q = (x / x.sum(axis=-1, keepdims=True) for x in (p, q))
-        return np.ma.filled((p * np.ma.log2(p / q)).sum(axis=-1), np.nan)
 
-    return {
-        "kl_bits": divergence((0, 1)),
-        "kl_bits_by_layer": divergence((1,)) if len(ours) == len(theirs) else None,
-        "kl_bits_by_head": divergence(()) if ours.shape == theirs.shape else None,
+def profile_divergence(ours: Mapping[str, Profile], theirs: Mapping[str, Profile]) -> dict[str, Any]:
+    """KL(ours || theirs) in bits, between two models' profiles by layer. It is NaN where either has no distances.
+
+    It is given for the mean profiles, by layer if the models have the same attention layers, and by head if those also
+    have the same numbers of heads.
+    """
+    divergence: dict[str, Any] = {
+        "kl_bits": _kl_bits(mean_profile(ours.values()), mean_profile(theirs.values())),
+        "kl_bits_by_layer": None,
+        "kl_bits_by_head": None,
     }
+    if list(ours) != list(theirs):
+        return divergence
+    divergence["kl_bits_by_layer"] = [
+        _kl_bits(mean_profile([ours[layer]]), mean_profile([theirs[layer]])) for layer in ours
+    ]
+    if all(len(ours[layer]) == len(theirs[layer]) for layer in ours):
+        divergence["kl_bits_by_head"] = [list(map(_kl_bits, ours[layer], theirs[layer])) for layer in ours]
+    return divergence
+
+
+def _kl_bits(ours: Float[np.ndarray, "bins"] | None, theirs: Float[np.ndarray, "bins"] | None) -> float:
+    if ours is None or theirs is None:
+        return np.nan
+    bins = max(len(ours), len(theirs))
+
+    def as_distribution(profile: np.ndarray) -> np.ndarray:
+        smoothed = np.pad(profile, (0, bins - len(profile))) + _SMOOTHING
+        return smoothed / smoothed.sum()
+
+    p = as_distribution(ours)
+    q = as_distribution(theirs)
+    return float((p * np.log2(p / q)).sum())

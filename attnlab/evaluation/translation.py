@@ -13,24 +13,30 @@ from attnlab.generation.text import generate
 from attnlab.models.transformer import EncoderDecoder
 from attnlab.progress import track
 
-# By the first word of their letters' Unicode names. Korean has spaces, but only after a word's particles.
+# Scripts that do not put spaces between words, by the first word of their letters' Unicode names. Korean has spaces,
+# but only after a word's particles.
 _SCORED_BY_CHARACTER = ("HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-_LEAST_SHARE = 0.1  # of the letters, for a script to count. Names in another script stay below it
-_LEAST_KANA = 0.02  # for each Han character. Japanese mixes the two, and Chinese has next to no kana
+# Such scripts count only if they make up this fraction of the letters. A few foreign names stay below it.
+_MIN_FRACTION = 0.1
+# Japanese mixes kana with Han characters, and Chinese has next to no kana.
+_MIN_KANA_PER_HAN = 0.02
 
 
 def translate(
     model: EncoderDecoder, tokenizer: Tokenizer, texts: Sequence[str], length: int, batch_size: int
 ) -> list[str]:
-    """Sources and translations are cut at `length` tokens."""
+    """The greedy translation of each text. Sources and translations are cut at `length` tokens."""
     sources = [np.concatenate([[tokenizer.start_id], tokenizer.encode(text)])[:length] for text in texts]
-    order = np.argsort([len(source) for source in sources], kind="stable")  # like lengths finish together
-    results, size = [""] * len(texts), min(batch_size, len(texts))
-    for first in track(range(0, len(texts), size), "Translating", -(-len(texts) // size)):
-        chosen = np.resize(order[first : first + size], size)  # repeats fill the last batch
-        for index, text in zip(chosen, generate(model, tokenizer, [sources[i] for i in chosen], length), strict=True):
-            results[index] = text
-    return results
+    order = np.argsort([len(source) for source in sources], kind="stable")  # similar lengths finish together
+    batch_size = min(batch_size, len(texts))
+    batch_starts = range(0, len(texts), batch_size)
+    translations = [""] * len(texts)
+    for first in track(batch_starts, "Translating", len(batch_starts)):
+        indices = np.resize(order[first : first + batch_size], batch_size)  # repeats fill the last batch
+        batch = generate(model, tokenizer, [sources[index] for index in indices], length)
+        for index, translation in zip(indices, batch, strict=True):
+            translations[index] = translation
+    return translations
 
 
 def bleu(translations: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
@@ -43,13 +49,13 @@ def bleu(translations: Sequence[str], references: Sequence[str]) -> dict[str, An
 
 
 def _bleu_tokenizer(references: Sequence[str]) -> str:
-    """Words where spaces part them, and otherwise characters. sacrebleu has its own rules for Chinese."""
+    """The name of sacrebleu's tokenizer: by words if spaces separate them, else by characters, or that for Chinese."""
     letters: Counter[str] = Counter()
     for character, count in Counter("".join(references)).items():
         if character.isalpha():
             script = unicodedata.name(character, "").removeprefix("HALFWIDTH ").partition(" ")[0]
             letters[script] += count
     by_character = sum(letters[script] for script in _SCORED_BY_CHARACTER)
-    if by_character + letters["CJK"] <= _LEAST_SHARE * letters.total():
+    if by_character + letters["CJK"] <= _MIN_FRACTION * letters.total():
         return "13a"
-    return "char" if by_character > _LEAST_KANA * letters["CJK"] else "zh"
+    return "char" if by_character > _MIN_KANA_PER_HAN * letters["CJK"] else "zh"

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def ledger_file(folder: Path, command: str) -> Path:
-    """It holds the hash of each file that the command last wrote in that folder."""
+    """The file that holds the hash of each file that the command last wrote in that folder."""
     return folder / f".attnlab-{command}.json"
 
 
@@ -30,7 +30,8 @@ def replace_output(folder: Path, command: str, files: Mapping[str, bytes], other
     in_the_way = []
     for name in sorted({*files, *other_names, *written}):
         path = folder / name
-        if path.is_file() and not path.is_symlink() and _hash(path.read_bytes()) == written.get(name):
+        is_plain_file = path.is_file() and not path.is_symlink()
+        if is_plain_file and _hash(path.read_bytes()) == written.get(name):
             path.unlink()
         elif path.exists(follow_symlinks=False):
             in_the_way.append(name)
@@ -43,17 +44,21 @@ def replace_output(folder: Path, command: str, files: Mapping[str, bytes], other
 
 
 def _read_ledger(ledger: Path) -> dict[str, str]:
-    """A ledger that is damaged vouches for nothing, and none reaches outside its folder."""
+    """The hashes by file name. A damaged ledger counts as empty, and names outside its folder are ignored."""
     try:
         hashes = dict(json.loads(ledger.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         return {}
-    return {name: digest for name, digest in hashes.items() if not (Path(name).anchor or ".." in Path(name).parts)}
+    return {name: digest for name, digest in hashes.items() if _is_inside(Path(name))}
+
+
+def _is_inside(path: Path) -> bool:
+    return not path.anchor and ".." not in path.parts
 
 
 def _set_aside(folder: Path, names: list[str]) -> None:
     aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y-%m-%d-"), dir=folder))
-    aside.chmod(folder.stat().st_mode)  # a temporary folder is private
+    aside.chmod(folder.stat().st_mode)  # mkdtemp makes a folder that only its owner can read
     for name in names:
         (aside / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).rename(aside / name)

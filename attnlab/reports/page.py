@@ -16,7 +16,7 @@ from jaxtyping import UInt32
 
 from attnlab.evaluation.links import Links
 
-WEIGHT_BITS = 13  # of a link's 32; the others number its key
+WEIGHT_BITS = 13  # A link takes 32 bits. These hold its weight, and the others its key's index.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +37,23 @@ class Page:
 
 
 def render(title: str, data: dict[str, Any]) -> Page:
+    """Fills the template with the styles, the scripts and the data. Arrays in the data are compressed."""
+
     def asset(name: str) -> str:
         return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
-    # With no "<" in it, no text can end the script element.
-    text = json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=_compress).replace("<", "\\u003c")
+    text = json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=_compress)
+    text = text.replace("<", "\\u003c")  # so that no token can end the script element that holds the data
     script = "\n".join(map(asset, ("viewer_data.js", "viewer_text.js", "viewer.js")))
     template = string.Template(asset("viewer.html"))
     return Page(template.substitute(title=html.escape(title), style=asset("viewer.css"), data=text, script=script))
 
 
-def pack(links: Links) -> UInt32[np.ndarray, "heads queries kept"]:
-    """A weight is stored by its square root, which gives small ones finer steps."""
+def pack(links: Links) -> UInt32[np.ndarray, "heads queries top_k"]:
+    """Each link as one integer, or 0 if it has no weight. Storing square roots gives small weights finer steps."""
     roots = np.rint(np.sqrt(np.clip(links.weights, 0, 1)) * (2**WEIGHT_BITS - 1)).astype(np.uint32)
-    return np.where(roots > 0, np.asarray(links.keys, np.uint32) << WEIGHT_BITS | roots, 0).astype("<u4")
+    packed = (np.asarray(links.keys, np.uint32) << WEIGHT_BITS) | roots
+    return np.where(roots > 0, packed, 0).astype("<u4")
 
 
 def _compress(array: np.ndarray) -> str:

@@ -1,40 +1,39 @@
-"""A sweep's report: its tables, plots and TensorBoard HParams."""
+"""A sweep's report: the files that hold its tables and plots, and TensorBoard's HParams."""
 
 import base64
 import contextlib
 import dataclasses
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from matplotlib.figure import Figure
 from tensorboardX import summary
 
 from attnlab.errors import InputError
-from attnlab.plots import Curve, curves, to_png
+from attnlab.plots import to_png
+from attnlab.reports import sweep_plots
 from attnlab.reports.comparability import Conditions, comparable_groups, disagreements
-from attnlab.reports.evaluation import length_curve, position_curve, profile_curve
 from attnlab.reports.output import ledger_file, replace_output
 from attnlab.reports.sweep_results import Result
-from attnlab.reports.sweep_tables import MEASURES, Arms, known_mean, mean_and_spread, result_tables, spreadsheet
+from attnlab.reports.sweep_tables import MEASURES, Arms, result_tables, spreadsheet
 from attnlab.reports.tables import Table, escape_markdown
 from attnlab.training.metrics_writer import Events
 
-_FIGURES = ("training_loss", "training_entropy", "loss_by_position", "attention_by_distance", "extrapolation")
-_FILES = ("report.html", "results.md", "results.csv", *(f"plots/{name}.png" for name in _FIGURES))
+_FILES = ("report.html", "results.md", "results.csv", *(f"plots/{name}.png" for name in sweep_plots.FIGURES))
 _FOLDERS = ("plots", "hparams", "logs")
 _HPARAMS_TAG = b"hparams/bits_per_byte"  # every events file that a sweep writes holds this
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcome:
+    """How one run of a sweep ended: with a result, or with the reason for its failure."""
+
     arm: str
-    settings: dict[str, str]
+    settings: dict[str, str]  # the arm's place on each axis of the grid
     seed: int
-    folder: Path  # within the sweep's
+    folder: Path  # relative to the sweep's folder
     result: Result | None
-    conditions: Conditions  # of the result
+    conditions: Conditions  # what another run must share for its result to compare with this one
     failure: str | None
 
 
@@ -53,10 +52,11 @@ img {{ width: 580px; max-width: 100%; margin-top: 1.5em }}
 """
 
 
-def require_room(folder: Path) -> None:
+def require_free_folder(folder: Path) -> None:
     """Refuses a folder that holds no sweep yet, and has files of the user's where the report would go."""
     taken = [name for name in _FOLDERS if (folder / name).exists() and not (folder / name).is_dir()]
-    if not ledger_file(folder, "sweep").exists() and not any(folder.glob("*/seed_*/model.json")):
+    holds_a_sweep = ledger_file(folder, "sweep").exists() or any(folder.glob("*/seed_*/model.json"))
+    if not holds_a_sweep:
         taken += [name for name in _FILES if (folder / name).exists()]
     if taken:
         raise InputError(f"{folder} has its own {taken[0]}, which a sweep would replace. Choose another --workdir.")
@@ -67,38 +67,42 @@ def write_report(folder: Path, outcomes: Sequence[Outcome]) -> str:
     finished = [outcome for outcome in outcomes if outcome.result]
     conditions = [outcome.conditions for outcome in finished]
     groups = [[finished[index] for index in members] for members in comparable_groups(conditions)] or [[]]
-    grouped_arms = [_by_arm(group) for group in groups]
-    # An arm whose seeds all failed still has its row.
+    is_split = len(groups) > 1
+
+    # An arm whose seeds all failed still has its row, in the first group.
     failed_arms = {outcome.arm for outcome in outcomes} - {outcome.arm for outcome in finished}
-    grouped_arms[0] = _by_arm([each for each in outcomes if each in groups[0] or each.arm in failed_arms])
+    first_group = [outcome for outcome in outcomes if outcome in groups[0] or outcome.arm in failed_arms]
+    arms_by_group = [_by_arm(group) for group in (first_group, *groups[1:])]
 
     tables = []
     plots = {}
-    for number, arms in enumerate(grouped_arms, 1):
-        tables += result_tables(arms, f", group {number}" if len(groups) > 1 else "")
-        suffix = f"_group_{number}" if len(groups) > 1 else ""
-        for name, figure in _figures(arms).items():
-            if len(groups) > 1:
+    for number, arms in enumerate(arms_by_group, start=1):
+        tables += result_tables(arms, f", group {number}" if is_split else "")
+        for name, figure in sweep_plots.figures(arms).items():
+            if is_split:
                 figure.suptitle(f"Group {number}")
-            plots[f"{name}{suffix}"] = to_png(figure)
-    if failed := [[each.arm, each.seed, each.failure] for each in outcomes if each.result is None]:
+            plots[f"{name}_group_{number}" if is_split else name] = to_png(figure)
+    if failed := [[outcome.arm, outcome.seed, outcome.failure] for outcome in outcomes if outcome.result is None]:
         tables.append(Table("Failed runs", ["arm", "seed", "reason"], failed))
 
     note = "Mean ± standard deviation over seeds." if finished else "No run finished."
-    if len(groups) > 1:
+    if is_split:
         note += f" {groups_in_words(conditions)}"
-    texts = {
-        "report.html": _page(folder.resolve().name, note, tables, plots),
-        "results.md": "\n\n".join([escape_markdown(note), *(table.markdown() for table in tables)]) + "\n",
-        "results.csv": spreadsheet(grouped_arms).csv(),
+    markdown = "\n\n".join([escape_markdown(note), *(table.markdown() for table in tables)]) + "\n"
+    files = {
+        "report.html": _page(folder.resolve().name, note, tables, plots).encode(),
+        "results.md": markdown.encode(),
+        "results.csv": spreadsheet(arms_by_group).csv().encode(),
+        **{f"plots/{name}.png": png for name, png in plots.items()},
     }
-    files = {name: text.encode() for name, text in texts.items()}
-    replace_output(folder, "sweep", files | {f"plots/{name}.png": png for name, png in plots.items()}, _FILES)
+    replace_output(folder, "sweep", files, _FILES)
+    _remove_hparams(folder / "hparams")
     _write_hparams(folder / "hparams", groups)
     return "\n\n".join([note, *(table.text() for table in tables)])
 
 
 def groups_in_words(conditions: Sequence[Conditions]) -> str:
+    """Tells the user why the runs are reported in several groups."""
     return (
         f"The runs differ in {' and in '.join(disagreements(conditions))}, so they are reported in "
         f"{len(comparable_groups(conditions))} groups that do not compare. For one table, choose another --workdir."
@@ -108,7 +112,9 @@ def groups_in_words(conditions: Sequence[Conditions]) -> str:
 def _by_arm(outcomes: Sequence[Outcome]) -> Arms:
     arms: Arms = {}
     for outcome in outcomes:
-        arms.setdefault(outcome.arm, []).extend([outcome.result] if outcome.result else [])
+        results = arms.setdefault(outcome.arm, [])
+        if outcome.result:
+            results.append(outcome.result)
     return arms
 
 
@@ -121,59 +127,23 @@ def _page(title: str, note: str, tables: Sequence[Table], plots: dict[str, bytes
     return _PAGE.format(title=html.escape(title), note=html.escape(note), body=body)
 
 
-def _figures(arms: Arms) -> dict[str, Figure]:
-    """Those of `_FIGURES` that the results have data for."""
-    arms = {name: results for name, results in arms.items() if results}
-
-    def draw(curve: Callable[[Result], Curve], x_label: str, y_label: str, log_x: bool = False) -> Figure:
-        lines = []
-        for name, results in arms.items():
-            seeds = list(map(curve, results))
-            shared = sorted(set.intersection(*(set(each.x) for each in seeds)))  # a seed may have been continued
-            lines.append(
-                Curve(
-                    name,
-                    shared,
-                    *mean_and_spread([np.array(each.y, float)[np.isin(each.x, shared)] for each in seeds]),
-                )
-            )
-        return curves(lines, x_label, y_label, log_x)
-
-    def in_training(measure: str) -> Callable[[Result], Curve]:
-        return lambda result: Curve("", result["curves"]["step"], result["curves"][measure])
-
-    def profile(result: Result) -> Curve:
-        return profile_curve("", known_mean(result["heads"]["distance_profile"], (0, 1)))
-
-    if not arms:
-        return {}
-    figures = {
-        "training_loss": draw(in_training("loss"), "step", "training loss, nats"),
-        "training_entropy": draw(in_training("entropy_bits"), "step", "attention entropy, bits"),
-        "loss_by_position": draw(
-            lambda result: position_curve("", result["loss_by_position"]), "position", "loss, nats"
-        ),
-        "attention_by_distance": draw(profile, "distance below", "share of attention", log_x=True),
-    }
-    if next(iter(arms.values()))[0]["extrapolation"]:
-        figures["extrapolation"] = draw(
-            lambda result: length_curve("", result["extrapolation"], "bits_per_byte"), "context", "bits per byte", True
-        )
-    return figures
-
-
-def _write_hparams(folder: Path, groups: Sequence[Sequence[Outcome]]) -> None:
-    """Replaces the events that a sweep wrote here, those of arms that have left it too, and touches nothing else."""
+def _remove_hparams(folder: Path) -> None:
+    """Removes the events that a sweep wrote here, those of arms that have left it too, and touches nothing else."""
     for path in list(folder.glob("*/seed_*/events.out.tfevents.*")):
         if _HPARAMS_TAG in path.read_bytes():
             path.unlink()
             with contextlib.suppress(OSError):  # a folder that holds other files stays
                 path.parent.rmdir()
                 path.parent.parent.rmdir()
-    for number, group in enumerate(groups, 1):
+
+
+def _write_hparams(folder: Path, groups: Sequence[Sequence[Outcome]]) -> None:
+    """Writes each run's settings and measures for TensorBoard's HParams tab, leaving out measures that it lacks."""
+    for number, group in enumerate(groups, start=1):
         for outcome in group:
             assert outcome.result is not None
-            metrics = {f"hparams/{name}": float(measure.read(outcome.result)) for name, measure in MEASURES.items()}
+            values = {name: measure.read(outcome.result) for name, measure in MEASURES.items()}
+            metrics = {f"hparams/{name}": float(value) for name, value in values.items() if value is not None}
             settings = {"arm": outcome.arm, **outcome.settings, "seed": outcome.seed, "group": number}
             with Events(folder / outcome.folder, 0) as events:
                 events.add(0, summary.hparams(settings, metrics))

@@ -1,4 +1,4 @@
-"""Tables and JSON. In every format, users' text stays text."""
+"""Tables and JSON. Every format escapes the user's text, so that it is never read as markup or a formula."""
 
 import csv
 import dataclasses
@@ -7,15 +7,19 @@ import io
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from tabulate import tabulate
 
+type Escape = Callable[[str], str]
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """A table that can be written as text, Markdown, HTML or CSV. A cell of None or NaN is shown as a dash."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -26,44 +30,54 @@ class Table:
 
     def markdown(self) -> str:
         caption = "\n".join(self._caption(escape_markdown))
-        return "\n\n".join(filter(None, [f"## {self.title}", caption, self._render("pipe", escape_markdown)]))
+        paragraphs = [f"## {self.title}", caption, self._render("pipe", escape_markdown)]
+        return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
 
     def html(self) -> str:
         caption = f"<p>{'<br>'.join(self._caption(html.escape))}</p>\n" if self.caption else ""
         return f"<h2>{html.escape(self.title)}</h2>\n{caption}{self._render('unsafehtml', html.escape)}"
 
     def csv(self) -> str:
-        out = io.StringIO()
-        csv.writer(out, lineterminator="\n").writerows([map(_csv_cell, row) for row in (self.header, *self.rows)])
-        return out.getvalue()
+        file = io.StringIO()
+        writer = csv.writer(file, lineterminator="\n")
+        for row in (self.header, *self.rows):
+            writer.writerow([_csv_cell(value) for value in row])
+        return file.getvalue()
 
-    def _caption(self, escape: Any) -> list[str]:
-        return [escape(_cell(line)) for line in self.caption]
+    def _caption(self, escape: Escape) -> list[str]:
+        return [escape(_as_text(line)) for line in self.caption]
 
-    def _render(self, style: str, escape: Any) -> str:
-        header, *rows = ([escape(_cell(value)) for value in row] for row in (self.header, *self.rows))
-        align = ["left", *["right"] * (len(header) - 1)] if rows else None
-        return tabulate(rows, header, tablefmt=style, disable_numparse=True, colalign=align)
+    def _render(self, style: str, escape: Escape) -> str:
+        header = [escape(_as_text(heading)) for heading in self.header]
+        rows = [[escape(_as_text(value)) for value in row] for row in self.rows]
+        alignment = ["left"] + ["right"] * (len(header) - 1)
+        return tabulate(rows, header, tablefmt=style, disable_numparse=True, colalign=alignment if rows else None)
 
 
 def to_json(value: Any) -> str:
-    """Strict JSON, in which a number that is not finite becomes null."""
-    loose = json.dumps(value, default=lambda array: np.asarray(array).tolist())
-    return json.dumps(json.loads(loose, parse_constant=lambda _: None))
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float | np.floating):
-        return "-" if math.isnan(value) else f"{value:,.0f}" if math.fabs(value) >= 1000 else f"{value:.3f}"
-    return (
-        f"{value:,}" if isinstance(value, int | np.integer) else " ".join(str("-" if value is None else value).split())
-    )
+    """Strict JSON, in which arrays become lists and a number that is not finite becomes null."""
+    with_nans = json.dumps(value, default=lambda array: np.asarray(array).tolist())
+    return json.dumps(json.loads(with_nans, parse_constant=lambda _: None))
 
 
 def escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
 
 
+def _as_text(value: Any) -> str:
+    """A value on one line."""
+    if value is None:
+        return "-"
+    if isinstance(value, float | np.floating):
+        if math.isnan(value):
+            return "-"
+        return f"{value:,.0f}" if math.fabs(value) >= 1000 else f"{value:.3f}"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    return " ".join(str(value).split())
+
+
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+    """Puts a quote before text that starts like a formula, which a spreadsheet would otherwise run."""
+    looks_like_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+    return f"'{value}" if looks_like_formula else value

@@ -12,8 +12,10 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+/** The bytes of an array that page.py compressed. */
 function inflate(base64) {
-  const text = atob(base64), bytes = new Uint8Array(text.length);
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
 }
@@ -26,11 +28,17 @@ const shadeOf = (weight) =>
 
 /** A query's stored keys, strongest first, as {side, index, weight}. `side` is the index of the key's axis. */
 function linksOf(layer, head, query) {
-  const start = (head * layer.count + query - layer.first) * layer.kept, most = 2 ** data.weightBits - 1;
-  return Array.from(layer.packed.subarray(start, start + layer.kept)).filter(Boolean).map((packed) => {
-    let index = packed >>> data.weightBits, side = 0;
-    while (index >= layer.keys[side].length) index -= layer.keys[side++].length;
-    return { side, index, weight: ((packed & most) / most) ** 2 };
+  const start = (head * layer.count + query - layer.first) * layer.topK;
+  const weightMask = 2 ** data.weightBits - 1;
+  return Array.from(layer.packed.subarray(start, start + layer.topK)).filter(Boolean).map((packed) => {
+    // The stored index counts through all axes of keys, one after another.
+    let index = packed >>> data.weightBits;
+    let side = 0;
+    while (index >= layer.keys[side].length) {
+      index -= layer.keys[side].length;
+      side++;
+    }
+    return { side, index, weight: ((packed & weightMask) / weightMask) ** 2 };
   });
 }
 

@@ -1,19 +1,25 @@
 // The head view: a pane of queries, a pane for each axis of keys, and the ranking of one query's keys.
 
-const RANKED = 24, LINES = 5;
+const RANKED = 24;  // the most keys that the ranking lists
+const LINES = 5;  // the most keys that a line joins to the query
 
 /** The tokens [first, end) as running text, in blocks that the browser lays out only when they are in sight. */
 function makePane(axis, first, end) {
-  const node = element("div", { className: "pane" }), spans = [];
-  let block, blockStart = -Infinity;
+  const node = element("div", { className: "pane" });
+  const spans = [];
+  let block;
+  let blockStart = -Infinity;
   const token = (index, ...text) => {
     const span = element("span", axis.isText ? {} : { className: "chip" }, ...text);
     span.dataset.index = index;
     return (spans[index] = span);
   };
   for (let index = first, previous = ""; index < end; ) {
-    const held = index - blockStart, stop = Math.min(runOf(axis, index)[1], end), text = labelOf(axis, index);
-    if (held > 1000 || (held > 200 && previous.endsWith("↵")) || (held > 800 && previous.endsWith(" "))) {
+    const stop = Math.min(runOf(axis, index)[1], end);
+    const text = labelOf(axis, index);
+    // A block ends at a line's end if it can, and otherwise at a space or anywhere.
+    const inBlock = index - blockStart;
+    if (inBlock > 1000 || (inBlock > 200 && previous.endsWith("↵")) || (inBlock > 800 && previous.endsWith(" "))) {
       node.append((block = element("div")));
       blockStart = index;
     }
@@ -23,7 +29,8 @@ function makePane(axis, first, end) {
       block.append(element("span", { className: "joint" }, text, element("span", {}, ...slices)));
     }
     if (text.endsWith("↵")) block.append("\n");
-    [index, previous] = [stop, text];
+    index = stop;
+    previous = text;
   }
   return { node, spans };
 }
@@ -38,17 +45,21 @@ function showPane(parent, role, axis, first, end) {
 
 /** How far the pane must scroll to centre the token, or 0 if it is in sight. */
 function distanceTo(pane, index) {
-  const box = pane.node.getBoundingClientRect(), { top, bottom } = pane.spans[index].getBoundingClientRect();
+  const box = pane.node.getBoundingClientRect();
+  const { top, bottom } = pane.spans[index].getBoundingClientRect();
   return top >= box.top && bottom <= box.bottom ? 0 : top - (box.top + box.bottom) / 2;
 }
 
 function reveal(pane, index) {
   // Blocks out of sight have a guessed height, so those that the jump will show are laid out first.
   const block = pane.spans[index].closest("div");
-  for (const near of [block.previousSibling, block, block.nextSibling]) if (near) near.style.contentVisibility = "visible";
+  for (const near of [block.previousSibling, block, block.nextSibling]) {
+    if (near) near.style.contentVisibility = "visible";
+  }
   pane.node.scrollTop += distanceTo(pane, index);
 }
 
+/** Shows one head's weights for the selected query. `onQuery` is told whenever another query is selected. */
 class HeadView {
   marked = [];
   pinned = false;
@@ -71,6 +82,7 @@ class HeadView {
     });
   }
 
+  /** Whether the page stores this query's strongest keys. */
   holds(query) {
     return query >= this.layer.first && query < this.layer.first + this.layer.count;
   }
@@ -87,21 +99,23 @@ class HeadView {
     const notes = [
       layer.count < layer.queries.length &&
         `only ${number(layer.count)} of the ${number(layer.queries.length)} queries are here (see --focus)`,
-      layer.kept < layer.mostSeen && `each query keeps only its ${number(layer.kept)} strongest keys`,
+      layer.topK < layer.mostVisible && `each query keeps only its ${number(layer.topK)} strongest keys`,
     ].filter(Boolean);
     $("text-note").textContent = notes.length ? `To save space, ${notes.join(", and ")}.` : "";
     this.select(this.holds(this.query) ? this.query : end - 1);
   }
 
   select(query, pinned = this.pinned) {
-    const { layer } = this, links = linksOf(layer, this.head, query);
+    const { layer } = this;
+    const links = linksOf(layer, this.head, query);
     Object.assign(this, { query, pinned, links });
     for (const span of this.marked) {
       span.removeAttribute("style");
       span.classList.remove("current", "found");
     }
     this.marked = links.map(({ side, index, weight }) => {
-      const span = this.keys[side].spans[index], strength = Math.sqrt(weight / links[0].weight);
+      const span = this.keys[side].spans[index];
+      const strength = Math.sqrt(weight / links[0].weight);
       span.style.background = `color-mix(in srgb, var(--blue) ${100 * strength}%, transparent)`;
       if (strength > 0.7) span.style.color = "white";
       return span;
@@ -129,8 +143,10 @@ class HeadView {
   }
 
   rank({ side, index, weight }) {
-    const axis = this.layer.keys[side], [first, end] = runOf(axis, index);
-    const [before, after] = axis.isText ? [textOf(axis, first - 12, first), textOf(axis, end, end + 24)] : ["", ""];
+    const axis = this.layer.keys[side];
+    const [first, end] = runOf(axis, index);
+    const before = axis.isText ? textOf(axis, first - 12, first) : "";
+    const after = axis.isText ? textOf(axis, end, end + 24) : "";
     const context = [[...before].slice(-10).join(""), element("mark", {}, labelOf(axis, index)), after];
     const onclick = () => {
       this.mark(this.keys[side].spans[index], "found");
@@ -157,9 +173,11 @@ class HeadView {
     const strongest = distanceTo(this.queries, this.query) ? [] : this.links.slice(0, LINES);
     const inSight = strongest.filter(({ side, index }) => !distanceTo(this.keys[side], index));
     $("lines").replaceChildren(...inSight.map(({ side, index, weight }) => {
-      const path = document.createElementNS($("lines").namespaceURI, "path"), [u, v] = top(this.keys[side], index);
+      const path = document.createElementNS($("lines").namespaceURI, "path");
+      const [u, v] = top(this.keys[side], index);
       path.setAttribute("d", `M${x} ${y} Q${(x + u) / 2} ${Math.min(y, v) - 36} ${u} ${v}`);
-      Object.assign(path.style, { strokeWidth: 0.6 + 3 * weight, opacity: 0.15 + 0.6 * weight / this.links[0].weight });
+      path.style.strokeWidth = 0.6 + 3 * weight;
+      path.style.opacity = 0.15 + 0.6 * weight / this.links[0].weight;
       return path;
     }));
   }
