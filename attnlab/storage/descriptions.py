@@ -21,7 +21,7 @@ from attnlab.data.sources import Data
 from attnlab.data.synthetic import Task
 from attnlab.errors import InputError
 from attnlab.models.config import Model
-from attnlab.models.variants import Lora
+from attnlab.models.lora import Lora
 from attnlab.plugins import Plugin
 
 # The keys of the JSON that name a class. An object is constructed at once, and a layer later, by the model.
@@ -32,7 +32,6 @@ _NOT_PLUGINS = (Model, Data, Objective, Lora, *typing.get_args(Task))  # descrip
 _NOT_PLUGINS += tuple(
     getattr(attnlab, n)
     for n in ["Linformer", "Perceiver", "Sinusoidal", "Learned", "Rope", "Alibi", "NoPositions", "LinearScaling", "YarnScaling", "Llama3Scaling"]
-)  # TEMP
 
 
 def built_in(name: str) -> type | None:
