@@ -29,9 +29,6 @@ OBJECT = "@"
 LAYER = "@layer"
 
 _NOT_PLUGINS = (Model, Data, Objective, Lora, *typing.get_args(Task))  # descriptions that belong to no seam
-_NOT_PLUGINS += tuple(
-    getattr(attnlab, n)
-    for n in ["Linformer", "Perceiver", "Sinusoidal", "Learned", "Rope", "Alibi", "NoPositions", "LinearScaling", "YarnScaling", "Llama3Scaling"]
 
 
 def built_in(name: str) -> type | None:
