@@ -103,7 +103,7 @@ def step_table(experiment: Experiment, gpu: str, devices: int) -> Table:
     step = CompiledStep(plan, mesh, WITHOUT_AUTOTUNING)
     rows = list(step.summary().items())
     for name, target in KERNEL_CALLS.items():
-        programs = step.advance, step.advance_unlogged
+        programs = step.logged, step.unlogged
         logged, unlogged = ((each.as_text() or "").count(f'custom_call_target="{target}') for each in programs)
         rows.append((name, logged if logged == unlogged else f"{unlogged}, or {logged} on a logged step"))
     return Table(f"A step on {devices} x {gpu_targets.CARDS[gpu].name}, compiled and not run", ["", "value"], rows)

@@ -22,7 +22,7 @@ from attnlab.kernels import blocks
 from attnlab.models.build import abstract_model
 from attnlab.models.positions import AlibiScores
 from attnlab.sharding.mesh import make_mesh
-from attnlab.training.step import Stepper
+from attnlab.training.step import StepSpec, initial_state, train_step
 
 A100, H100, B200, T4, TPU = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA B200", "Tesla T4", "TPU v5 lite"
 PACKED = {"segment_ids": np.ones((1, 64), np.int32)}
@@ -155,11 +155,13 @@ def test_pallas_lowers_for_a_tpu(pattern, score_mod, through):
 def traced_step(card, sizes, **settings):
     """Under a real mesh, as in training, but with devices that seem to be that card."""
     config = small(**{"layers": 1, "width": 128, "dtype": "bfloat16"} | settings)
-    stepper, ids = Stepper(attnlab.Experiment(config)), np.ones((2, 128), np.int32)
-    state, mesh = jax.eval_shape(stepper.initial_state, 0, {}), make_mesh({"data": 1} | sizes)
+    spec, ids = StepSpec.of(attnlab.Experiment(config)), np.ones((2, 128), np.int32)
+    state, mesh = jax.eval_shape(lambda: initial_state(spec, 0, {})), make_mesh({"data": 1} | sizes)
     device = AbstractDevice(card, None, "tpu" if card == TPU else "gpu")
     with jax.set_mesh(mesh), jax.sharding.use_abstract_mesh(mesh.abstract_mesh.update(abstract_device=device)):
-        traced = jax.jit(stepper.step).trace(state, Batch(ids, ids, ids, ids > 0), 0, 0)
+        traced = jax.jit(lambda *arguments: train_step(spec, *arguments)).trace(
+            state, Batch(ids, ids, ids, ids > 0), 0, 0
+        )
         return traced, traced.out_info[1].heads["layer_0"].backend
 
 

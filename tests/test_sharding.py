@@ -20,15 +20,16 @@ from attnlab.cli.config import Config, read_configs
 from attnlab.cli.main import main
 from attnlab.data.batches import Batch
 from attnlab.evaluation.heads import head_means
-from attnlab.evaluation.losses import token_losses, total_loss
+from attnlab.evaluation.losses import token_losses
 from attnlab.models.weights import weights_of
 from attnlab.sharding import chunks
 from attnlab.sharding.mesh import AXES, MeshConstraints, _arranged, as_setting, fitted, make_mesh
 from attnlab.sharding.placement import place_batch, place_weights
 from attnlab.training import compiling
 from attnlab.training.compiling import CompiledStep
+from attnlab.training.cross_entropy import summed_loss
 from attnlab.training.plan import Plan
-from attnlab.training.step import State, Stepper
+from attnlab.training.step import State, StepSpec, loss_and_gradients
 
 MESHES = [{axis: 8} for axis in AXES] + [{a: 2, b: 4} for a, b in itertools.combinations(AXES, 2)]
 MODELS = {
@@ -57,10 +58,9 @@ def one_step(name, sizes):
     batch = place_batch(mesh, 8, lambda own: jax.tree.map(lambda x: x[own], batch))
     state = State(place_weights(mesh, weights_of(randomised(config))), (), {})
     with jax.set_mesh(mesh):
-        loss, gradients, heads, _ = jax.jit(Stepper(attnlab.Experiment(config)).gradients)(
-            state, batch, jax.random.key(0)
-        )
-    return jax.device_get((loss, gradients, head_means(heads)))
+        step = jax.jit(functools.partial(loss_and_gradients, StepSpec.of(attnlab.Experiment(config))))
+        loss, gradients, sums = step(state, batch, jax.random.key(0), 0)
+    return jax.device_get((loss, gradients, head_means(sums.heads)))
 
 
 on_one_device = functools.cache(lambda name: one_step(name, {}))
@@ -232,7 +232,8 @@ def test_chunked_layers_gather_and_scatter_each_weight_once(sizes, batch, dtype,
 
     def loss(weights, x):
         hidden = nnx.merge(structure, weights["mlp"])(x)
-        return total_loss(hidden, weights["unembedding"], targets, np.full(targets.shape, 1 / targets.size, np.float32))
+        per_target = np.full(targets.shape, 1 / targets.size, np.float32)
+        return summed_loss(hidden, weights["unembedding"], targets, per_target).total
 
     step = jax.jit(jax.value_and_grad(loss, (0, 1)))
     expected = jax.device_get(step(weights, x))
@@ -269,7 +270,7 @@ def compiled_step(mesh, length, **settings):
 
 @pytest.mark.parametrize(("axis", "length", "width"), [("fsdp", 256, 512), ("context", 16384, 64)])
 def test_memory_on_each_device_falls_in_proportion(axis, length, width):
-    two, eight = (compiled_step({axis: size}, length, width=width).advance.memory_analysis() for size in (2, 8))
+    two, eight = (compiled_step({axis: size}, length, width=width).logged.memory_analysis() for size in (2, 8))
     assert eight.output_size_in_bytes == pytest.approx(two.output_size_in_bytes / 4, rel=0.03)
     assert (
         eight.temp_size_in_bytes < (0.3 if axis == "context" else 0.5) * two.temp_size_in_bytes

@@ -28,7 +28,7 @@ from attnlab.evaluation.reach import measure_reach
 from attnlab.kernels import one_query, xla
 from attnlab.kernels.scoring import Scoring
 from attnlab.sharding.mesh import make_mesh
-from attnlab.training.step import Stepper
+from attnlab.training.step import StepSpec, initial_state, loss_and_gradients
 
 SINKS = Window(5, sinks=2)
 Q, K, V, D_OUT = INPUTS = XLA.inputs(queries=16, heads=1, dim=4)
@@ -249,10 +249,11 @@ def test_a_training_step_does_no_work_for_the_statistics_gradients(monkeypatch):
 
     def step():
         experiment = attnlab.Experiment(small(layers=1, remat=True), training=attnlab.Training(accumulation=2))
-        stepper, ids = Stepper(experiment), np.ones((2, 16), np.int32)
-        state = jax.eval_shape(stepper.initial_state, 0, {})
+        spec, ids = StepSpec.of(experiment), np.ones((2, 16), np.int32)
+        state = jax.eval_shape(lambda: initial_state(spec, 0, {}))
         with jax.set_mesh(make_mesh({"data": 1, "tensor": 2})):
-            return operations(jax.jit(stepper.gradients).lower(state, Batch(ids, ids, ids, ids > 0), key))
+            gradients = jax.jit(lambda *arguments: loss_and_gradients(spec, *arguments, step=0))
+            return operations(gradients.lower(state, Batch(ids, ids, ids, ids > 0), key))
 
     def stopped(*arguments, evaluate=attnlab.models.attention.run_attention):
         out, stats = evaluate(*arguments)

@@ -23,11 +23,14 @@ from attnlab.storage.checkpoints import Saver
 from attnlab.storage.runs import Run
 from attnlab.testing import check_matches_reference
 from attnlab.timing import median_seconds
+from attnlab.training.compiling import CompiledStep
 from attnlab.training.display import Display
 from attnlab.training.experiment import Experiment
+from attnlab.training.loop import Progress, train_loop
 from attnlab.training.metrics_writer import MetricsWriter, read_metrics
 from attnlab.training.plan import Plan
-from attnlab.training.trainer import Trainer
+from attnlab.training.reporting import Reporter
+from attnlab.training.resuming import load_state
 
 _LINES, _NEVER = 4, 2**30
 _MOST_STEPS_A_LINE = 10
@@ -53,20 +56,23 @@ class TrainingTrial:
         self.plan = dataclasses.replace(plan, experiment=dataclasses.replace(plan.experiment, training=training))
         self.mesh = make_mesh(training.mesh, plan.experiment.work)
         with jax.set_mesh(self.mesh):
-            self.trainer = Trainer(self.plan, self.mesh, Run(Path()), 0)
+            self.compiled = CompiledStep(self.plan, self.mesh)
+            self.compiled.require_memory()
+            self.state, _, _ = load_state(self.compiled, Run(Path()), 0)
 
     def run(self) -> dict[str, Any]:
         steps = self.plan.experiment.training.log_every * _LINES
         with tempfile.TemporaryDirectory() as folder, jax.set_mesh(self.mesh), Display(0, steps) as display:
             run = Run(Path(folder))
-            with Saver(run.checkpoints, 1) as saver, MetricsWriter(run, 0, None) as records:
-                self.trainer.run(records, saver, display, [], until=steps)
+            with Saver(run.checkpoints, 1) as saver, MetricsWriter(run, 0, None) as writer:
+                reporter = Reporter(self.compiled, display, writer)
+                train_loop(self.compiled, reporter, saver, lambda: False, Progress(self.state, 0), until=steps)
             lines = read_metrics(run)[1:]  # the first holds the warm-up
         names: list[str] = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
         rates = {name: statistics.median(line[name] for line in lines) for name in names}
         step_ms = 1e3 * _tokens_a_step(self.plan) / rates["tokens_per_second"]
-        backend = " and ".join(each.label for each in self.trainer.compiled.backends)
-        return {"backend": backend, "step_ms": step_ms, **rates, "peak_mb": self.trainer.compiled.memory_bytes / 1e6}
+        backend = " and ".join(each.label for each in self.compiled.backends)
+        return {"backend": backend, "step_ms": step_ms, **rates, "peak_mb": self.compiled.memory_bytes / 1e6}
 
 
 def _time_evaluation(plan: Plan) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from attnlab.reports.sweep_results import Result, Scoring, current_result, read_
 from attnlab.reports.tables import Table
 from attnlab.storage.runs import Run, fingerprint, open_model
 from attnlab.training.plan import Plan
+from attnlab.training.resuming import require_same_run
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def _check(arm: Arm, run: Run, kept: KeptSettings) -> _Sizes:
         raise InputError(f"{run.folder} has a {result_file(run).name} and is no attnlab run. Choose another --workdir.")
     try:
         plan = Plan.of(arm.experiment if run.begun() else following(arm.experiment, kept), run)
-        plan.require_same_run(run)
+        require_same_run(plan, run)
     except InputError as error:
         raise InputError(f"Arm {arm.name}: {error}") from error
     if (step := run.latest_step() or 0) > arm.experiment.training.steps:
