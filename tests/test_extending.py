@@ -1,15 +1,17 @@
-"""A user's own pattern and layer, as docs/extending.md shows them."""
+"""A user's own code at each seam, as docs/extending.md shows them."""
 
 import dataclasses
 import importlib
 import json
 import re
+import shutil
 import sys
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
-from runs import ROOT, evaluate, make_project, train
+from runs import ROOT, evaluate, events, make_project, metrics, train
 from small_models import randomised, small
 
 import attnlab
@@ -17,16 +19,28 @@ from attnlab import Part, testing
 from attnlab.cli.main import main
 from attnlab.models.build import abstract_model
 
-MODULE, GIN, CHECKS = re.findall(r"```(?:python|gin)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+BLOCKS = re.findall(r"^```(?:python|gin)\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), re.M | re.S)
+# The examples whose first line names their file, as in `# mine.py`.
+FILES = {name[1]: block for block in BLOCKS if (name := re.match(r"# (\w+\.(?:py|gin))\n", block))}
+CHECKS = next(block for block in BLOCKS if block.startswith("import attnlab.testing"))
+
+
+def forget_examples():
+    for name in FILES:
+        sys.modules.pop(name.removesuffix(".py"), None)
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text(MODULE)
-    (tmp_path / "mine.gin").write_text(GIN)
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield tmp_path
-    sys.modules.pop("mine", None)
+    forget_examples()
+
+
+def test_each_example_is_short():
+    assert {name for name, text in FILES.items() if len(text.splitlines()) > 30} == set()
 
 
 def test_the_documented_checks_pass_and_a_wrong_mask_fails(folder):
@@ -51,6 +65,43 @@ def test_it_trains_from_gin_and_its_run_never_imports_it(folder, capsys):
     (run / "model.json").write_text(json.dumps(manifest))
     with pytest.raises(attnlab.InputError, match="never makes attnlab run code"):
         attnlab.load(run)
+
+
+@pytest.mark.usefixtures("without_plots")
+def test_an_optimiser_a_loss_term_and_a_callback_train_and_resume_and_are_not_needed_afterwards(folder, capsys):
+    run = folder / "run"
+    overlays = [f"--config={folder / name}.gin" for name in ("my_optimizer", "my_loss", "my_callback")]
+    bindings = "Factored.min_size=8", "Cooldown.steps=4", "HiddenSize.ramp_steps=4", "MESH={'data': 1, 'fsdp': 2}"
+    assert train([*make_project(folder), *overlays], run, *bindings) == 0
+    lines = metrics(run)
+    np.testing.assert_allclose(
+        [line["learning_rate"] for line in lines], [0.01, 0.01, 0.01, 0.0075, 0.005, 0.0025], 1e-6
+    )
+    for line in lines:
+        extra = 0.01 * min(line["step"] / 4, 1) * line["loss_terms/HiddenSize"] + 1e-4 * line["loss_terms/ZLoss"]
+        assert line["total_loss"] - line["loss"] == pytest.approx(extra, abs=2e-6)
+    logged = events(run).Tensors("attention_entropy/bits/layer_0/head_1")
+    by_callback = np.loadtxt(run / "column.csv", delimiter=",")
+    np.testing.assert_allclose(by_callback, [(each.step, each.tensor_proto.float_val[0]) for each in logged], 1e-6)
+    sources = json.loads((run / "model.json").read_text())["sources"]
+    assert sources.keys() == {
+        "my_optimizer.Factored",
+        "my_optimizer.Cooldown",
+        "my_loss.HiddenSize",
+        "my_callback.Column",
+    }
+
+    shutil.rmtree(run / "checkpoints/6")
+    saved = [f"--config={run / 'config.gin'}"]
+    assert train(saved, run, "HiddenSize.weight=1") == 1 and "its Training.loss_terms is" in capsys.readouterr().err
+    assert train([*saved, "--dry-run"], run, "Cooldown.steps=3") == 1 and "lr_schedule" in capsys.readouterr().err
+    assert train(saved, run, "Training.callbacks=[]") == 0
+    assert [line["weight_norm"] for line in metrics(run)] == [line["weight_norm"] for line in lines]
+
+    forget_examples()
+    assert main(["export", f"--model={run}", f"--out={folder / 'out'}"]) == 0 and "my_loss" not in sys.modules
+    (folder / "my_loss.py").write_text(FILES["my_loss.py"].replace("** 2", "** 4"))
+    assert train(saved, run, "STEPS=7") == 1 and "The code of my_loss.HiddenSize" in capsys.readouterr().err
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Optimizer(Plugin):
     beta1: float = _DEFAULT_BETAS[0]
     beta2: float = _DEFAULT_BETAS[1]
     trains: Literal["auto", "params", "variables"] = kept_by_run("params")  # each nnx.Param, or every nnx.Variable
-    algorithm: str | Algorithm = _ADAMW  # a string names a function of optax, such as "lion" or "contrib.muon"
+    algorithm: str | Algorithm = _ADAMW  # a string names a function of optax, such as "lion" or "muon"
     options: dict[str, Option] = dataclasses.field(default_factory=dict)  # further arguments for that function
     lr_schedule: Schedule | None = None  # None: the warm-up and decay that are set above
 
@@ -195,12 +195,14 @@ def _from_optax(settings: Optimizer, name: str, decay_mask: Weights) -> Callable
 
 @functools.cache
 def _optax_optimizers() -> dict[str, Callable[..., Any]]:
-    """The public functions of optax and optax.contrib that take a learning rate."""
-    members = vars(optax) | {f"contrib.{name}": member for name, member in vars(optax.contrib).items()}
-    return {
-        name: member
-        for name, member in members.items()
-        if inspect.isfunction(member)
-        and not name.startswith("_")
-        and "learning_rate" in inspect.signature(member).parameters
-    }
+    """The optimisers of optax and optax.contrib. One of the latter may be named with or without "contrib."."""
+    members = vars(optax.contrib) | vars(optax)
+    members |= {f"contrib.{name}": member for name, member in vars(optax.contrib).items()}
+    return {name: member for name, member in members.items() if _is_optimizer(member)}
+
+
+def _is_optimizer(member: Any) -> bool:
+    """A function named scale_by_... may take a learning rate too, but it is only one stage of an optimiser."""
+    if not inspect.isfunction(member) or member.__name__.startswith(("_", "scale_by_")):
+        return False
+    return "learning_rate" in inspect.signature(member).parameters
