@@ -126,6 +126,7 @@ def test_an_algorithm_gets_its_mask_and_the_loss_and_only_a_rate_that_it_reads_i
         ({"algorithm": "moun"}, "Did you mean muon"),
         ({"algorithm": "sgd"}, "Optimizer.weight_decay = 0"),
         ({"algorithm": "lion", "beta2": 0.99}, "in Optimizer.options"),
+        ({"algorithm": "sm3", "weight_decay": 0}, "sm3 fails with these settings"),
         ({"options": {"epsilon": 1e-6}}, "Did you mean eps"),
         ({"algorithm": Given(None), "options": {"b1": 0.5}}, "for a function of optax"),
     ],

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
@@ -13,7 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float
 
 from attnlab.checking import check_types, kept_by_run
-from attnlab.errors import InputError, require_at_least, suggest
+from attnlab.errors import InputError, cause_of, require_at_least, suggest
 from attnlab.models.weights import Weights, nested
 from attnlab.plugins import Plugin
 
@@ -80,10 +81,10 @@ class Optimizer(Plugin):
                 raise InputError(f"Optimizer.{name} must be at least 0 and below {limit}, not {getattr(self, name)}.")
         if not 0 <= self.final_share <= 1:
             raise InputError(f"Optimizer.final_share must be from 0 to 1, not {self.final_share}.")
-        if isinstance(self.algorithm, str):
-            _from_optax(self, self.algorithm, decay_mask={})
-        elif self.options:
+        if self.options and not isinstance(self.algorithm, str):
             raise InputError("Optimizer.options is for a function of optax. Give your own algorithm its own settings.")
+        if isinstance(self.algorithm, str) and (self.algorithm != _ADAMW or self.options):
+            _require_usable(self)
 
     @property
     def is_elementwise(self) -> bool:
@@ -103,7 +104,7 @@ class Optimizer(Plugin):
     def build(self, schedule: optax.Schedule, decay_mask: Weights) -> optax.GradientTransformationExtraArgs:
         """Gradient clipping, followed by the algorithm."""
         if isinstance(self.algorithm, str):
-            algorithm = _from_optax(self, self.algorithm, decay_mask)(learning_rate=schedule)
+            algorithm = _from_optax(self, self.algorithm, schedule, decay_mask)
         else:
             algorithm = self.algorithm.build(self, schedule, decay_mask)
         if not isinstance(algorithm, optax.GradientTransformation):
@@ -164,33 +165,54 @@ def weight_decay_mask(model: nnx.Module) -> Weights:
     return nested(mask)
 
 
-def _from_optax(settings: Optimizer, name: str, decay_mask: Weights) -> Callable[..., Any]:
-    """optax's function of that name, with all its arguments but the learning rate. No setting is dropped silently."""
+def _require_usable(settings: Optimizer) -> None:
+    """Traces one update of a small matrix, since some of optax's functions take no schedule or need other inputs."""
+
+    def update(params: Weights) -> None:
+        transformation = settings.build(optax.constant_schedule(1.0), {"matrix": True})
+        state = transformation.init(params)
+        transformation.update(params, state, params, value=jnp.ones(()), grad=params, value_fn=optax.tree.sum)
+
+    try:
+        jax.eval_shape(update, {"matrix": jax.ShapeDtypeStruct((4, 4), jnp.float32)})
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Optimizer.algorithm: optax's {settings.algorithm} fails with these settings: {cause_of(error)}. "
+            "Check Optimizer.options, or build it in a subclass of attnlab.Algorithm."
+        ) from error
+
+
+def _from_optax(settings: Optimizer, name: str, schedule: optax.Schedule, decay_mask: Weights) -> Any:
+    """Calls optax's function of that name. A setting that the function cannot take is refused, and not dropped."""
     functions = _optax_optimizers()
     if name not in functions:
         raise InputError(f"Optimizer.algorithm: optax has no optimiser {name}. {suggest(name, functions)}")
     parameters = inspect.signature(functions[name]).parameters
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = {"learning_rate": schedule}
 
     if name == _ADAMW:
-        arguments = {"b1": settings.beta1, "b2": settings.beta2}
+        arguments |= {"b1": settings.beta1, "b2": settings.beta2}
     elif (settings.beta1, settings.beta2) != _DEFAULT_BETAS:
         raise InputError(f"Optimizer.beta1 and Optimizer.beta2 are AdamW's. Give those of {name} in Optimizer.options.")
 
     mask_name = next((each for each in ("weight_decay_mask", "mask") if each in parameters), None)
     if mask_name:
         arguments[mask_name] = decay_mask
-    if settings.weight_decay and not (mask_name and "weight_decay" in parameters):
-        raise InputError(
-            f"Optimizer.algorithm: optax.{name} takes no weight_decay with a mask. Set Optimizer.weight_decay = 0."
-        )
-    if "weight_decay" in parameters and mask_name:
+    if mask_name and "weight_decay" in parameters:
         arguments["weight_decay"] = settings.weight_decay
+    elif settings.weight_decay:
+        raise InputError(
+            f"Optimizer.algorithm: optax's {name} takes no weight_decay with a mask. Set Optimizer.weight_decay = 0."
+        )
 
-    open_parameters = parameters.keys() - arguments.keys() - {"learning_rate"}
+    open_parameters = parameters.keys() - arguments.keys()
     for option in sorted(settings.options.keys() - open_parameters):
-        raise InputError(f"Optimizer.options cannot give {option} to optax.{name}. {suggest(option, open_parameters)}")
-    return functools.partial(functions[name], **arguments, **settings.options)
+        raise InputError(
+            f"Optimizer.options cannot give {option} to optax's {name}. {suggest(option, open_parameters)}"
+        )
+    return functions[name](**arguments, **settings.options)
 
 
 @functools.cache
@@ -198,11 +220,11 @@ def _optax_optimizers() -> dict[str, Callable[..., Any]]:
     """The optimisers of optax and optax.contrib. One of the latter may be named with or without "contrib."."""
     members = vars(optax.contrib) | vars(optax)
     members |= {f"contrib.{name}": member for name, member in vars(optax.contrib).items()}
-    return {name: member for name, member in members.items() if _is_optimizer(member)}
+    return {name: member for name, member in members.items() if not name.startswith("_") and _is_optimizer(member)}
 
 
 def _is_optimizer(member: Any) -> bool:
     """A function named scale_by_... may take a learning rate too, but it is only one stage of an optimiser."""
-    if not inspect.isfunction(member) or member.__name__.startswith(("_", "scale_by_")):
+    if not inspect.isfunction(member) or member.__name__.startswith("scale_by_"):
         return False
     return "learning_rate" in inspect.signature(member).parameters
