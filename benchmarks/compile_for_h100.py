@@ -65,20 +65,21 @@ def _backward(attend: Callable, x: jax.ShapeDtypeStruct, through_entropy: bool) 
 
 
 def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
-    """Takes over standard output, where ptxas reports."""
+    """Compiles one tuning's kernels, and reads their usage. It takes over standard output, where ptxas reports."""
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    rows, where = [], replicated(make_mesh({}, devices=gpu_targets.devices("h100")))
+    sharding = replicated(make_mesh({}, devices=gpu_targets.devices("h100")))
+    rows = []
     for width, scores in itertools.product(widths, SCORE_MODS):
         options = {"pattern": attnlab.Causal(), "backend": CANDIDATES[candidate], "score_mod": SCORE_MODS[scores]}
         attend = functools.partial(attnlab.attend, return_stats=True, **options)
-        x = jax.ShapeDtypeStruct((1, 32768, HEADS, width), jnp.bfloat16, sharding=where)
+        x = jax.ShapeDtypeStruct((1, 32768, HEADS, width), jnp.bfloat16, sharding=sharding)
         passes = {"forward": (attend, x, x, x), "backward": _backward(attend, x, through_entropy=False)}
         if candidate == "default":  # every tuning takes the entropy's gradient with the same kernel
             passes["backward through entropy"] = _backward(attend, x, through_entropy=True)
-        for name, call in passes.items():
+        for name, (function, *shapes) in passes.items():
             with tempfile.TemporaryFile("w+") as report:
                 os.dup2(report.fileno(), 1)
-                compile_for(*call)
+                compile_for(function, *shapes)
                 report.seek(0)
                 [(stores, loads, registers)] = _USAGE.findall(report.read())
             rows.append([candidate, width, scores, name, int(registers), int(stores), int(loads)])
@@ -86,17 +87,18 @@ def kernel_rows(candidate: str, widths: list[int]) -> list[list[Any]]:
 
 
 def kernel_table(candidates: list[str], widths: list[int]) -> Table:
-    # A process for each, since Mosaic compiles, and so reports, a kernel that candidates share only once.
+    # Each candidate gets its own process. In one process, Mosaic would compile and report a shared kernel only once.
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(
-        max((os.cpu_count() or 1) // 2, 1), context, max_tasks_per_child=1
-    ) as pool:
-        rows = [row for each in pool.map(kernel_rows, candidates, itertools.repeat(widths)) for row in each]
+    workers = max((os.cpu_count() or 1) // 2, 1)
+    with concurrent.futures.ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+        by_candidate = pool.map(kernel_rows, candidates, itertools.repeat(widths))
+        rows = list(itertools.chain.from_iterable(by_candidate))
     header = ["candidate", "width", "scores", "pass", "registers at launch", "spill stores, B", "spill loads, B"]
     return Table("Causal kernels with entropy, for an H100", header, rows)
 
 
 def step_table(experiment: Experiment, gpu: str, devices: int) -> Table:
+    """The memory and the kernels of a whole training step."""
     mesh = make_mesh(experiment.training.mesh, experiment.work, gpu_targets.devices(gpu, devices))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # so that the model's type is the GPU's
         plan = Plan.of(experiment)

@@ -17,13 +17,14 @@ from attnlab.attention.patterns import Pattern
 from attnlab.cli.main import positive
 from attnlab.reports.tables import Table
 
-HEADS, DIM = 4, 64
+HEADS = 4
+DIM = 64
 PATTERNS: dict[str, Pattern] = {"dense": attnlab.Causal(), "window of 256": attnlab.Window(256)}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
 def compiled(pattern: Pattern, length: int, dtype: str, through_entropy: bool) -> jax.stages.Compiled:
-    """Both passes. The entropy is computed and returned either way."""
+    """The forward and backward passes. They return the entropy, whether or not the loss depends on it."""
 
     def loss(q: Array, k: Array, v: Array, d_out: Array) -> tuple[Array, Array]:
         out, stats = attnlab.attend(q, k, v, pattern, return_stats=True)
@@ -35,20 +36,22 @@ def compiled(pattern: Pattern, length: int, dtype: str, through_entropy: bool) -
 
 
 def time_row(pattern: Pattern, options: argparse.Namespace) -> list[str]:
-    """The two take turns, in alternating order, so that a machine's drift falls on both alike."""
-    programs = [compiled(pattern, options.length, options.dtype, through) for through in (False, True)]
-    shape = 1, options.length, HEADS, DIM
+    """Times both programs. They take turns, in alternating order, so that a machine's drift falls on both alike."""
+    programs = {through: compiled(pattern, options.length, options.dtype, through) for through in (False, True)}
+    shape = (1, options.length, HEADS, DIM)
     inputs = [jax.random.normal(key, shape, options.dtype) for key in jax.random.split(jax.random.key(0), 4)]
     clock = CLOCKS[options.clock]
-    seconds: tuple[list[float], list[float]] = [], []
-    for turn in range(options.rounds + 1):
-        for index in (0, 1) if turn % 2 else (1, 0):
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    for round_index in range(options.rounds + 1):
+        order = (False, True) if round_index % 2 else (True, False)
+        for through_entropy in order:
             start = clock()
-            jax.block_until_ready(programs[index](*inputs))
-            seconds[index].append(clock() - start)
-    without, through = (each[1:] for each in seconds)  # the first round warms up
-    ratio = statistics.median(b / a for a, b in zip(without, through, strict=True))
-    return [*(f"{1e3 * statistics.median(each):,.1f}" for each in (without, through)), f"{ratio - 1:+.1%}"]
+            jax.block_until_ready(programs[through_entropy](*inputs))
+            if round_index > 0:  # the first round warms up
+                seconds[through_entropy].append(clock() - start)
+    ratios = [through / without for without, through in zip(seconds[False], seconds[True], strict=True)]
+    milliseconds = [f"{1e3 * statistics.median(each):,.1f}" for each in seconds.values()]
+    return [*milliseconds, f"{statistics.median(ratios) - 1:+.1%}"]
 
 
 def memory_row(pattern: Pattern, length: int, dtype: str) -> list[str]:

@@ -8,7 +8,7 @@ from jax.experimental import topologies
 
 class Card(NamedTuple):
     name: str
-    major: int  # of its compute capability
+    major: int  # the major version of its compute capability
     cores: int
     shared_memory_kb: int  # the most for one thread block
     memory_gb: int
@@ -34,10 +34,11 @@ gpu_device_info {{
 
 
 def devices(gpu: str, count: int = 1) -> list[jax.Device]:
-    """Eight to a host."""
+    """Stand-ins for `count` GPUs of that kind, with eight to a host. They can be compiled for, and run nothing."""
     jax.devices()  # loads the CUDA plugin
     card = CARDS[gpu]
     per_block = card.shared_memory_kb * 1024
     target = _TARGET.format(card=card, per_block=per_block, per_core=per_block + 1024)
-    topology = f"1x{-(-count // 8)}x{min(count, 8)}"
+    hosts = -(-count // 8)
+    topology = f"1x{hosts}x{min(count, 8)}"
     return topologies.get_topology_desc(gpu, "cuda", target_config=target, topology=topology).devices[:count]

@@ -8,12 +8,22 @@ import numpy as np
 
 import attnlab
 
-INPUTS, LATENTS = 1_000_000, 512
+INPUTS = 1_000_000
+LATENTS = 512
 
-model = attnlab.build_model(attnlab.Model("encoder", attnlab.Perceiver(LATENTS), vocab_size=257, max_length=INPUTS))
-tokens, start = np.random.default_rng(0).integers(257, size=(1, INPUTS)), time.perf_counter()
-latents = np.asarray(jax.jit(lambda model, tokens: model.encode(tokens))(model, tokens))
-seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # kB on Linux
-print(
-    f"{latents.shape}, finite: {np.isfinite(latents).all()}, {seconds:.1f} s with compiling, {peak:.1f} GB at the peak"
-)
+
+def main() -> None:
+    config = attnlab.Model("encoder", attnlab.Perceiver(LATENTS), vocab_size=257, max_length=INPUTS)
+    model = attnlab.build_model(config)
+    tokens = np.random.default_rng(0).integers(257, size=(1, INPUTS))
+
+    start = time.perf_counter()
+    latents = np.asarray(jax.jit(lambda model, tokens: model.encode(tokens))(model, tokens))
+    seconds = time.perf_counter() - start
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux gives kilobytes
+    is_finite = np.isfinite(latents).all()
+    print(f"{latents.shape}, finite: {is_finite}, {seconds:.1f} s with compiling, {peak_gb:.1f} GB at the peak")
+
+
+if __name__ == "__main__":
+    main()

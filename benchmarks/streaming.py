@@ -8,6 +8,7 @@ which no position is large. A column that rises above that one is drifting.
 
 import argparse
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,7 +27,8 @@ from attnlab.reports.tables import Table
 @jax.jit
 def read_stretch(model: Transformer, cache: Cache, tokens: Int[Array, "stretch+1"]) -> tuple[Cache, Array]:
     cache, hidden = cached.extend(model, cache, tokens[None, :-1])
-    return cache, token_losses(hidden, model.vocabulary.output_table, tokens[None, 1:])[0].mean()
+    losses, _ = token_losses(hidden, model.vocabulary.output_table, tokens[None, 1:])
+    return cache, losses.mean()
 
 
 def streamed(model: Transformer, tokens: Int[np.ndarray, "length+1"], stretch: int) -> list[float]:
@@ -41,7 +43,9 @@ def streamed(model: Transformer, tokens: Int[np.ndarray, "length+1"], stretch: i
 
 @jax.jit
 def read_row(model: Transformer, tokens: Int[Array, "length+1"]) -> Float[Array, "length"]:
-    return token_losses(model.read(tokens[None, :-1]).hidden, model.vocabulary.output_table, tokens[None, 1:])[0][0]
+    hidden = model.read(tokens[None, :-1]).hidden
+    [losses], _ = token_losses(hidden, model.vocabulary.output_table, tokens[None, 1:])
+    return losses
 
 
 def restarted(model: Transformer, tokens: Int[np.ndarray, "length+1"], stretch: int, window: attnlab.Window) -> list:
@@ -64,7 +68,9 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--sinks", type=int, default=4)
     options = parser.parse_args()
-    window, stretch = attnlab.Window(options.window, options.sinks), options.stretch
+
+    window = attnlab.Window(options.window, options.sinks)
+    stretch = options.stretch
     load = functools.partial(attnlab.load, options.model, attention=window)
     at_text_positions, tokenizer = load(sink_positions="text")
     corpus = load_corpus(attnlab.Data(options.data), tokenizer)
@@ -72,10 +78,15 @@ def main() -> None:
     if not 0 < length < corpus.offsets[1]:
         parser.error(f"--tokens must be from one stretch to the first document's {corpus.offsets[1] - 1:,}.")
     tokens = corpus.take(np.arange(length + 1))
+
+    def streamed_with(**changes: Any) -> list[float]:
+        model, _ = load(**changes)
+        return streamed(model, tokens, stretch)
+
     columns = {
-        "sinks in the cache": streamed(load(sink_positions="cache")[0], tokens, stretch),
+        "sinks in the cache": streamed_with(sink_positions="cache"),
         "sinks in the text": streamed(at_text_positions, tokens, stretch),
-        "no sinks": streamed(load(attention=attnlab.Window(window.size))[0], tokens, stretch),
+        "no sinks": streamed_with(attention=attnlab.Window(window.size)),
         "fresh rows": restarted(at_text_positions, tokens, stretch, window),
     }
     stretches = [f"{first:,} to {first + stretch - 1:,}" for first in range(0, length, stretch)]

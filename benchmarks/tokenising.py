@@ -30,7 +30,7 @@ INPUTS = {  # the count of documents, and the characters in each
     "document.csv": (1, 200_000_000),
     "tiny.jsonl": (1_000_000, 40),
 }
-# A child's own peak, since the one that the system reports for it starts at its parent's.
+# The child reads its own peak memory. The figure that the system reports for a child starts at its parent's peak.
 _LOAD = """
 import re, sys
 from attnlab.data import corpus, sources, tokenizers
@@ -40,13 +40,16 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 def documents(count: int, size: int) -> Iterator[str]:
+    """`count` documents of about `size` characters, cut from repeats of Python's standard library."""
     text = "".join(path.read_text(encoding="utf-8") for path in standard_library_files()[:300])
     # Each round of the text has its number on every line, so that no long passage occurs twice.
     rounds = (text.replace("\n", f" {number}\n") for number in itertools.count())
-    unread, start = "", 0
+    unread = ""
+    start = 0
     for index in range(count):
         if len(unread) - start < size:
-            unread, start = "".join([unread[start:], *itertools.islice(rounds, size // len(text) + 1)]), 0
+            unread = unread[start:] + "".join(itertools.islice(rounds, size // len(text) + 1))
+            start = 0
         yield f"{index} {unread[start : start + size]}"
         start += size
 
@@ -60,12 +63,14 @@ def write(path: Path, texts: Iterable[str]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         if path.suffix == ".csv":
             csv.writer(file).writerows([text] for text in itertools.chain(["text"], texts))
+        elif path.suffix == ".jsonl":
+            file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
         else:
-            file.writelines(texts if path.suffix == ".txt" else (json.dumps({"text": text}) + "\n" for text in texts))
+            file.writelines(texts)
 
 
 def load(path: Path, tokenizer: str) -> tuple[float, int]:
-    """Processor seconds, which other work on the machine disturbs little, and megabytes at the peak."""
+    """Opens an input in a fresh process. Gives the CPU seconds, which other work disturbs little, and peak MB."""
     before = os.times()
     environment = os.environ | {"ATTNLAB_CACHE": str(path.parent / "cache")}
     peak = subprocess.check_output([sys.executable, "-c", _LOAD, str(path), tokenizer], env=environment)
@@ -79,18 +84,25 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="bytes")
     parser.add_argument("--scale", type=float, default=1, help="of each input's size")
     parser.add_argument("--only", default="", metavar="TEXT", help="the inputs whose names hold this")
-    options, rows = parser.parse_args(), []
-    for name, (count, size) in (each for each in INPUTS.items() if options.only in each[0]):
-        count, size = (1, int(size * options.scale)) if count == 1 else (int(count * options.scale), size)
+    options = parser.parse_args()
+
+    rows = []
+    for name, (count, size) in INPUTS.items():
+        if options.only not in name:
+            continue
+        if count == 1:
+            size = int(size * options.scale)
+        else:
+            count = int(count * options.scale)
         with tempfile.TemporaryDirectory() as scratch:
-            write(path := Path(scratch, name), documents(count, size))
+            path = Path(scratch, name)
+            write(path, documents(count, size))
             time.sleep(2)  # a file that is newer is hashed at every start
-            rows.append(
-                [name, count, count * size // 10**6, *load(path, options.tokenizer), load(path, options.tokenizer)[0]]
-            )
-    print(
-        Table(options.tokenizer, ["input", "documents", "MB", "first start, s", "peak, MB", "second, s"], rows).text()
-    )
+            first_seconds, peak_mb = load(path, options.tokenizer)
+            second_seconds, _ = load(path, options.tokenizer)
+        rows.append([name, count, count * size // 10**6, first_seconds, peak_mb, second_seconds])
+    header = ["input", "documents", "MB", "first start, s", "peak, MB", "second, s"]
+    print(Table(options.tokenizer, header, rows).text())
 
 
 if __name__ == "__main__":

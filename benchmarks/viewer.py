@@ -19,13 +19,12 @@ PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFra
 
 
 def open_seconds(file: Path, repeats: int = 5) -> list[float]:
-    """From navigation until all three views are painted, each time in a fresh browser."""
+    """The seconds from navigation until all three views are painted, each time in a fresh browser."""
+    chromium = shutil.which("chromium")
     seconds = []
     with sync_playwright() as playwright:
         for _ in range(repeats):
-            with playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=["--disable-gpu"]
-            ) as browser:
+            with playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as browser:
                 page = browser.new_page(viewport={"width": 1400, "height": 900}, offline=True)
                 start = time.perf_counter()
                 page.goto(file.resolve().as_uri())
@@ -40,15 +39,19 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a UTF-8 text file")
     parser.add_argument("--model", help="a run folder (default: random weights)")
     parser.add_argument("--out", default="runs/viewer_benchmark.html")
-    for flag, default in {"tokens": 32768, "layers": 4, "heads": 4, "stride": None}.items():
-        parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--tokens", type=int, default=32768)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--heads", type=int, default=4)
+    parser.add_argument("--stride", type=int, help="of a strided pattern (default: dense attention)")
     options = parser.parse_args()
     if options.model:
         model, tokenizer = attnlab.load(options.model)
     else:
         sizes = {"layers": options.layers, "heads": options.heads, "width": 8 * options.heads}
         config = attnlab.Model(vocab_size=257, attention=options.stride and attnlab.Strided(options.stride), **sizes)
-        model, tokenizer = attnlab.build_model(config), ByteTokenizer()
+        model = attnlab.build_model(config)
+        tokenizer = ByteTokenizer()
+
     start = time.perf_counter()
     page = attnlab.view(model, tokenizer, options.data.read_text(encoding="utf-8"), tokens=options.tokens)
     file = page.save(options.out)

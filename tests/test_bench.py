@@ -93,7 +93,7 @@ def test_peers_are_given_the_mask_that_we_are(pattern):
     work, index = jax_worker.workload_of(case), np.arange(case.length)
     ids, x = work.segment_ids(), jnp.zeros((1, case.length, 1, 4))
     weights = attnlab.attention_weights(x, x, work.variant, segment_ids=ids)[0, 0]
-    np.testing.assert_array_equal(weights > 0, case.sees(index[:, None], index, ids if ids is None else ids[0]))
+    np.testing.assert_array_equal(weights > 0, case.mask(index[:, None], index, ids if ids is None else ids[0]))
     assert jax_worker.prepare(jax_worker.job_of(case, "jax.nn", ""))()["both_ms"] == 1e3
 
 

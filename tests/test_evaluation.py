@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import evaluate, make_project, sets, snapshot, train
 from scipy.special import log_softmax
+from unusual_mixers import HYBRID, LOGIT, Recurrent
 
 import attnlab
 from attnlab import Causal, Data, InputError, Learned, Model, Objective, Prefix, Rope, Strided, TopK, Window
@@ -27,14 +28,16 @@ from attnlab.data.full_windows import FullWindows
 from attnlab.data.objectives import MaskedTokens
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.data.writer import RECORD
-from attnlab.evaluation import reach
+from attnlab.evaluation import heads, reach
 from attnlab.evaluation.evaluator import Evaluator
 from attnlab.evaluation.provenance import trained_length
 from attnlab.evaluation.rope_scaling import stretched
 from attnlab.evaluation.scores import Scores, real_contexts
 from attnlab.models.positions import LinearScaling, Llama3Scaling, YarnScaling
+from attnlab.reports import evaluation as report
 from attnlab.reports.captions import text_caption
 from attnlab.reports.output import replace_output
+from attnlab.reports.tables import to_json
 from attnlab.storage.runs import Run
 
 BYTES = load_tokenizer("bytes")
@@ -214,11 +217,76 @@ def test_reach_takes_linear_memory():
 
 
 def test_profile_divergence():
-    ours, theirs = np.array([[[0.5, 0.5], [1.0, 0.0]]]), np.array([[[0.25, 0.75], [0.25, 0.75]]])
-    found = reach.profile_divergence(ours, theirs)
+    ours, theirs = np.array([[0.5, 0.5], [1.0, 0.0]]), np.array([[0.25, 0.75], [0.25, 0.75]])
+    found = reach.profile_divergence({"layer_0": ours}, {"layer_0": theirs})
     np.testing.assert_allclose(found["kl_bits_by_head"], [[0.5 + 0.5 * math.log2(2 / 3), 2]], atol=1e-4)
     assert found["kl_bits"] == pytest.approx(0.5 * math.log2(3), abs=1e-4)
-    assert reach.profile_divergence(ours, theirs.repeat(2, axis=0))["kl_bits_by_layer"] is None
+
+    fewer_heads = reach.profile_divergence({"layer_0": ours}, {"layer_0": theirs[:1]})
+    assert fewer_heads["kl_bits_by_layer"] == [found["kl_bits"]] and fewer_heads["kl_bits_by_head"] is None
+    other_layers = reach.profile_divergence({"layer_0": ours}, {"layer_0": theirs * np.nan, "layer_1": theirs})
+    assert other_layers == {"kl_bits": found["kl_bits"], "kl_bits_by_layer": None, "kl_bits_by_head": None}
+    assert reach.profile_divergence({"layer_0": ours}, {"layer_1": theirs})["kl_bits_by_layer"] is None
+    assert np.isnan(reach.profile_divergence({"layer_0": ours}, {})["kl_bits"])
+
+
+def test_head_statistics_ignore_padding_and_join_by_their_maximum():
+    """The first query is padding, and the last is not scored."""
+
+    def sums(logits):
+        entropy = np.array([[[np.nan, 1, 3, 9]]], np.float32)
+        stats = attnlab.Stats(entropy, entropy, np.array([[0, 2, 8, 8]]), max_logit=np.array([[logits]], np.float32))
+        layers = {"with": stats, "without": stats._replace(max_logit=None)}
+        return heads.sum_heads(Model(), layers, np.array([[True, True, True, False]]))
+
+    first, second = jax.jit(lambda: (sums([np.nan, -2, -5, 7]), sums([-np.inf, -4, -3, 7])))()
+    on_device = jax.jit(lambda: heads.combine(heads.combine(heads.empty_like(first), first), second))()
+    for joined in (on_device, heads.combine(jax.device_get(first), jax.device_get(second))):
+        means = json.loads(to_json(heads.head_means(joined)))
+        assert means == {"entropy_bits": [[2], [2]], "entropy_share": [[1], [1]], "max_logit": [[-2], None]}
+    assert heads.head_means({}) == {}
+
+
+def evaluated(corpus, **settings):
+    """What `attnlab eval --heads` gathers. The whole corpus lies in one row."""
+    record = {"name": "model", "revision": None, "fingerprint": "0", "trained_length": 128, "changes": []}
+    evaluator = Evaluator(small(**settings, backend="xla"), BYTES, Objective(128), 1, record=record)
+    return {"step": None, **evaluator.score(corpus), "heads": evaluator.heads(corpus, None)}
+
+
+def test_a_hybrid_reports_what_each_layer_has_under_its_own_name(corpus):
+    results = evaluated(corpus, **HYBRID)
+    positions = np.concatenate([np.arange(len(text.encode())) for text in TEXTS])
+    local, whole, unmapped = (np.log2(np.minimum(positions + 1, keys)).mean() for keys in (2, 128, 4))
+    found = json.loads(to_json(results))
+    assert found["layers"] == ["layer_1/local", "layer_1/global", "layer_2"]
+    assert found["entropy_bits"] == [pytest.approx(row, abs=1e-5) for row in ([local] * 2, [whole], [unmapped] * 2)]
+    assert found["max_logit"] == [pytest.approx(row, abs=1e-5) for row in ([LOGIT] * 2, [LOGIT], [0, 0])]
+    assert found["heads"]["mean_distance"][1:] == [[pytest.approx(positions.mean() / 2, rel=1e-5)], [None, None]]
+    assert found["heads"]["distance_profile"][2] == [[None] * 8] * 2
+
+    without_heads = {name: value for name, value in results.items() if name != "heads"}
+    assert f"layer_1/global {whole:.3f} - layer_2" in " ".join(report.as_text(without_heads).split())
+    assert f"layer_2 1 {unmapped:.3f} - - - -" in " ".join(report.as_text(results).split())
+    figures = report.figures(results)
+    assert [text.get_text() for text in figures["attention_by_distance"].legends[0].texts] == found["layers"][:2]
+    assert figures["heads"].axes[0].images[0].get_array().mask.tolist() == [[0, 0], [0, 1], [0, 0]]
+
+
+def test_a_model_without_attention_reports_its_metrics_and_nothing_of_heads(corpus):
+    evaluator = Evaluator(small(attention=Recurrent), BYTES, Objective(16), batch_size=3)
+    batches = list(evaluation_batches(Objective(16).rows(corpus, evaluator.config, BYTES), 3))
+    rows = [row for batch in batches for row in batch.segment_ids]
+    lengths = np.concatenate([np.unique_counts(row[row > 0]).counts for row in rows])
+    mean_position = (lengths * (lengths - 1) / 2).sum() / lengths.sum()
+    assert len(batches) > 1 and evaluator.score(corpus)["metrics"] == {"layer_0/position": pytest.approx(mean_position)}
+    assert evaluator.extrapolation(corpus, 40, (16,))[0]["entropy_bits"] is None
+
+    results = evaluated(corpus, attention=Recurrent)
+    assert results["layers"] == results["entropy_bits"] == results["heads"]["mean_distance"] == []
+    text = report.as_text(results)
+    assert "layer_0/position" in text and "entropy" not in text and "nan" not in text
+    assert list(report.figures(results)) == ["loss_by_position"]
 
 
 def test_the_command_prints_tables_and_writes_plots(finished, tmp_path, capsys):

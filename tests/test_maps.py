@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from unusual_mixers import Recurrent
 
 import attnlab
 from attnlab import Linformer, Perceiver
@@ -9,7 +10,7 @@ from attnlab.attention import backends, reference
 from attnlab.attention.attend import run_attention
 from attnlab.attention.inputs import prepare
 from attnlab.data.batches import Batch
-from attnlab.evaluation import maps
+from attnlab.evaluation import map_picture, maps
 from attnlab.sharding.mesh import make_mesh
 from attnlab.sharding.placement import replicated
 
@@ -49,7 +50,7 @@ def check(pooled, weights):
     ids=repr,
 )
 def test_patterns_with_packing_padding_and_shared_keys(pattern, monkeypatch):
-    monkeypatch.setattr(maps, "_QUERIES_AT_ONCE", 128)  # three turns, of which the last overlaps
+    monkeypatch.setattr(maps, "_QUERY_CHUNK", 128)  # three chunks, of which the last overlaps
     rng = np.random.default_rng(0)
     q, k = (rng.normal(size=(1, 300, heads, 8)).astype(np.float32) for heads in (4, 2))
     ids = np.repeat([1, 2, 0], [110, 160, 30])[None]
@@ -105,7 +106,8 @@ def test_model_shapes(changes, axes):
         return maps.pool(call, stats, size=16), reference.weights(call)[0][0]
 
     stats = jax.jit(lambda weights: nnx.merge(structure, weights).read(tokens, probe=probe, **source).stats)(weights)
-    named = maps.name_axes(config, {layer: each.observed[0] for layer, each in stats.items()})
+    model = nnx.merge(structure, weights)
+    named = {layer: each.observed[0].at_site(model.site(layer)) for layer, each in stats.items()}
     assert list(named) == list(axes)
     for layer, pooled in named.items():
         check(pooled, stats[layer].observed[1])
@@ -113,8 +115,9 @@ def test_model_shapes(changes, axes):
         assert f"{rows}: {', '.join(columns)}" == axes[layer]
 
 
-def test_the_picture_shows_the_first_row_under_a_mesh():
-    structure, weights = nnx.split(attnlab.build_model(attnlab.Model(**TINY)))
+def test_the_picture_shows_the_first_row_of_the_layers_that_have_maps_under_a_mesh():
+    config = attnlab.Model(**TINY | {"attention": (Recurrent, attnlab.Causal()), "layers": 2})
+    structure, weights = nnx.split(attnlab.build_model(config))
     tokens = np.arange(4 * 32).reshape(4, 32)
     ids = np.ones_like(tokens)
     ids[0, 16:] = 2
@@ -123,9 +126,17 @@ def test_the_picture_shows_the_first_row_under_a_mesh():
         picture = maps.MapDrawer(structure)(
             jax.device_put(weights, replicated(mesh)), Batch(tokens, ids, tokens, ids > 0)
         )
-    assert picture.dtype == np.uint8
-    for left in (maps._LEFT, picture.shape[1] - maps._TILE - 2 * maps._GAP):
-        cells = picture[maps._TOP : maps._TOP + maps._TILE : 4, left : left + maps._TILE : 4]
-        seen = (cells != maps.palette()[0]).any(axis=-1)
+    assert picture.dtype == np.uint8 and len(picture) < 2 * map_picture.TILE
+    tile = map_picture.TILE
+    top = map_picture.TOP_MARGIN
+    for left in (map_picture.LEFT_MARGIN, picture.shape[1] - tile - 2 * map_picture.GAP):
+        cells = picture[top : top + tile : 4, left : left + tile : 4]
+        seen = (cells != map_picture.palette()[0]).any(axis=-1)
         np.testing.assert_array_equal(seen, np.tril(ids[0, :, None] == ids[0]))
-        np.testing.assert_array_equal(cells[0, 0], maps.palette()[255])  # the first query has one key
+        np.testing.assert_array_equal(cells[0, 0], map_picture.palette()[255])  # the first query has one key
+
+
+def test_a_model_without_attention_has_no_picture():
+    structure, weights = nnx.split(attnlab.build_model(attnlab.Model(**TINY, attention=Recurrent)))
+    ones = np.ones((1, 8), np.int32)
+    assert maps.MapDrawer(structure)(weights, Batch(ones, ones, ones, ones > 0)) is None

@@ -25,7 +25,9 @@ from attnlab.cli.config import read_configs
 from attnlab.cli.gin_files import read_flag
 from attnlab.cli.main import main
 from attnlab.progress import console
+from attnlab.reports import sweep_plots
 from attnlab.reports.comparability import comparable_groups, earlier_schedules
+from attnlab.reports.sweep import Outcome, write_report
 from attnlab.storage.runs import Run
 
 
@@ -118,7 +120,7 @@ def sweep(project, workdir, *flags):
     blank = np.zeros((1, 1, 3), np.uint8)
     with (
         mock.patch("attnlab.evaluation.maps.MapDrawer.__call__", return_value=blank),
-        mock.patch("attnlab.training.metrics_writer.Records.entropy_picture"),
+        mock.patch("attnlab.training.metrics_writer.MetricsWriter.entropy_picture"),
         mock.patch.object(jobs, "LocalQueue", InThisProcess),
         mock.patch.object(console, "print") as log,
     ):
@@ -156,7 +158,7 @@ def copy(finished, tmp_path):
 
 @pytest.fixture
 def without_plots(monkeypatch):
-    monkeypatch.setattr("attnlab.reports.sweep.curves", mock.Mock())
+    monkeypatch.setattr("attnlab.reports.sweep_plots.curves", mock.Mock())
     monkeypatch.setattr("attnlab.reports.sweep.to_png", lambda figure: b"a picture")
 
 
@@ -291,6 +293,33 @@ def test_runs_from_different_bases_get_their_own_tables(good_arm, copy):
     assert rows == [(str(number), "1", result["bits_per_byte"]) for number, result in enumerate(results(copy), 1)]
     assert "Started from: base at step 1" in (copy / "results.md").read_text().partition("## Results, group 2")[2]
     assert all("_group_" in path.name for path in (copy / "plots").iterdir())
+
+
+def test_arms_without_attention_get_empty_cells_and_no_lines(finished, tmp_path, monkeypatch):
+    def arm(entropy, distance, curve):
+        result = results(finished)[0]
+        result |= {"entropy_bits": entropy, "entropy_share": entropy}
+        result["heads"] |= {"mean_distance": distance, "distance_profile": [[[1, 0]]] if distance else []}
+        result["curves"]["entropy_bits"] = [curve] * len(result["curves"]["step"])
+        result["extrapolation"] = [result | {"context": 64, "multiple": 2, "entropy_bits": curve}]
+        return result
+
+    arms = {"recurrent": arm([], [], None), "hybrid": arm([[1, 2], [6]], [[None, None], [5]], 3)}
+    drawn = []
+    monkeypatch.setattr("attnlab.reports.sweep.to_png", lambda figure: drawn.append(figure) or b"a picture")
+    text = write_report(tmp_path, [Outcome(name, {}, 0, Path(name), result, {}, None) for name, result in arms.items()])
+    columns = ("entropy_bits", "mean_distance", "entropy_bits_at_2x")
+    assert [[row[name] for name in columns] for row in table(tmp_path)] == [["", "", ""], ["3.0", "5.0", "3.0"]]
+    assert (
+        "nan" not in text and "unsupported" not in text and " ".join(text.split()).endswith("recurrent - hybrid 3.00")
+    )
+    assert [len(figure.legends[0].texts) for figure in drawn] == [2, 1, 2, 1, 2]
+    tags = EventAccumulator(str(tmp_path / "hparams/recurrent")).Reload().Tags()["tensors"]
+    assert "hparams/bits_per_byte" in tags and "hparams/entropy_bits" not in tags
+
+    monkeypatch.setattr(sweep_plots, "curves", mock.Mock())
+    alone = sweep_plots.figures({"recurrent": [arms["recurrent"]]})
+    assert list(alone) == ["training_loss", "loss_by_position", "extrapolation"]
 
 
 @pytest.mark.usefixtures("without_plots")

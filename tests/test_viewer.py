@@ -11,6 +11,7 @@ import tokenizers
 from browser import browser, page  # noqa: F401
 from flax import nnx
 from playwright.sync_api import expect
+from unusual_mixers import HYBRID, Recurrent, TwoBranches
 
 import attnlab
 from attnlab import InputError, Linformer, Perceiver
@@ -126,6 +127,22 @@ def test_other_shapes(page, tmp_path, changes, layer, axes):
         assert page.locator("#keys .chip").nth(3).inner_text() == "8-15 #1"
 
 
+def test_a_hybrid_shows_each_map_under_its_own_name_and_no_other(page, tmp_path):
+    show(page, attnlab.view(tiny_model(**HYBRID), BYTES, TEXT), tmp_path)
+    titles = page.locator(".head").evaluate_all("heads => heads.map((head) => head.title)")
+    assert titles == ["layer_1/local, head 0", "layer_1/local, head 1", "layer_1/global, head 0"]
+    assert all(fact in page.inner_text("#facts") for fact in ("no attention map: layer_0, layer_2", "heads: 1 to 2"))
+    choose(page, "layer_1/global", 0)
+    check_hover(page, 4, (np.arange(len(IDS)) <= 4) / 5)
+
+
+@pytest.mark.thorough
+def test_the_budget_counts_the_heads_of_every_named_map(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(viewer, "_CELLS", 3 * 16**2)  # the description says 2 heads, and the layer has 3
+    show(page, attnlab.view(tiny_model(attention=TwoBranches, layers=1), BYTES, TEXT), tmp_path)
+    assert page.locator("#plot canvas").evaluate("canvas => canvas.width") <= 16
+
+
 def test_a_page_that_cannot_hold_all_pools_and_says_so(page, tmp_path, monkeypatch):
     monkeypatch.setattr(viewer, "_CELLS", 4 * 16**2)
     monkeypatch.setattr(viewer, "_LINKS", 4 * 10 * 12)
@@ -155,10 +172,10 @@ def test_two_pages_share_a_notebook(page):
 
 @pytest.mark.parametrize(("layers", "heads", "length"), [(4, 4, 512), (12, 12, 32768), (48, 64, viewer.MAX_TOKENS)])
 def test_the_weights_fit_the_file_even_if_they_do_not_compress(layers, heads, length):
-    detail = viewer.Detail.fitting(attnlab.Model(layers=layers, heads=heads, head_dim=8), length)
-    size = layers * heads * (1.5 * detail.size**2 + 4 * detail.queries * detail.kept)
+    detail = viewer.Detail.fitting(layers * heads, length)
+    size = layers * heads * (1.5 * detail.size**2 + 4 * detail.queries * detail.top_k)
     assert len(base64.b64encode(zlib.compress(bytes(int(size)), 0))) < 23e6
-    assert detail.kept >= 12
+    assert detail.top_k >= 12
 
 
 def test_tokens_that_split_a_character_read_as_that_character():
@@ -178,6 +195,7 @@ def test_tokens_that_split_a_character_read_as_that_character():
         ({}, {"text": itertools.repeat("endless " * 1000)}, "longer than the viewer's 131,072 tokens"),
         ({}, {"tokens": 0}, "1 to 131,072 tokens"),
         ({}, {"target": "a"}, "Only an encoder-decoder"),
+        ({"attention": Recurrent}, {}, "no layer of this model has an attention map"),
         ({}, {"focus": 1000}, "from 0 to"),
         ({"positions": attnlab.Learned(), "max_length": 32}, {}, "Learned positions end .* --tokens=32"),
         ({"shape": "encoder_decoder", "layers": 1}, {"text": "a" * 2000}, "give its target"),

@@ -14,27 +14,34 @@ from attnlab.timing import median_seconds
 from attnlab.training.compiling import memory_bytes
 from attnlab.training.throughput import pair_flops
 
+_BOTH_PASSES = 3.5  # in forward passes: that has two matrix products, and the backward pass has five
+
 
 def backend_of(workload: Workload, requested: BackendName = "auto", per_query: bool = True) -> Backend:
-    """Without `per_query`, only each head's mean entropy need be right, as in a training step."""
+    """The backend that serves a workload. Without `per_query`, each head's mean entropy suffices, as in training."""
     inputs, _ = jax.eval_shape(workload.inputs)
-    return jax.eval_shape(lambda inputs: selection.choose(requested, workload.call(inputs), per_query), inputs)
+    return jax.eval_shape(
+        lambda inputs: selection.choose(requested, workload.attention_inputs(inputs), per_query), inputs
+    )
 
 
 def ours(workload: Workload, backend: Backend, entropy: bool = True) -> Attend:
+    """attnlab's attention on that backend, in the form in which peers are timed too."""
+
     def attend(inputs: Inputs) -> tuple[Array, Array | None]:
-        out, stats = run_attention(workload.call(inputs), backend, entropy)
+        out, stats = run_attention(workload.attention_inputs(inputs), backend, entropy)
         return out, stats.entropy if entropy else None
 
     return attend
 
 
 class AttentionTrial:
-    """Compiles when it is made, and allocates nothing until `run`."""
+    """Checks and times one implementation. It compiles when it is made, and allocates nothing until `run`."""
 
     def __init__(self, workload: Workload, attend: Attend) -> None:
         self.workload = workload
-        self.trial = Trial(workload.call, attend, jax.eval_shape(workload.inputs)[0])
+        input_shapes, _ = jax.eval_shape(workload.inputs)
+        self.trial = Trial(workload.attention_inputs, attend, input_shapes)
 
     def run(self) -> dict[str, Any]:
         trial = self.trial
@@ -43,13 +50,14 @@ class AttentionTrial:
             pairs = trial.check(inputs, d_out)
         except AssertionError as error:
             raise AssertionError(f"On {self.workload.name}, {error}") from error
-        forward = median_seconds(lambda: trial.forward(inputs), jax.block_until_ready)
-        both = median_seconds(lambda: trial.both(inputs, d_out), jax.block_until_ready)
-        sizes: Any = trial.both.memory_analysis()
+        forward_seconds = median_seconds(lambda: trial.forward(inputs), jax.block_until_ready)
+        both_seconds = median_seconds(lambda: trial.both(inputs, d_out), jax.block_until_ready)
+        flops = _BOTH_PASSES * pair_flops(self.workload.heads, self.workload.dim, pairs)
+        memory: Any = trial.both.memory_analysis()
         return {
-            "forward_ms": forward * 1e3,
-            "both_ms": both * 1e3,
-            "tflops": 3.5 * pair_flops(self.workload.heads, self.workload.dim, pairs) / both / 1e12,
-            "temporary_mb": sizes.temp_size_in_bytes / 1e6,
+            "forward_ms": forward_seconds * 1e3,
+            "both_ms": both_seconds * 1e3,
+            "tflops": flops / both_seconds / 1e12,
+            "temporary_mb": memory.temp_size_in_bytes / 1e6,
             "peak_mb": memory_bytes(trial.both) / 1e6,
         }

@@ -27,11 +27,13 @@ from attnlab.storage.hugging_face.export import export
 from attnlab.storage.runs import open_model
 from attnlab.training.experiment import Experiment
 
-NEW_TOKENS, REPEATS = 64, 3
+NEW_TOKENS = 64
+REPEATS = 3
+_LONGEST_REFERENCE = 4096  # the reference backend holds the full matrix of weights
 
 
 def time_generation(experiment: Experiment, lengths: Sequence[int], torch_python: str | None) -> list[dict[str, Any]]:
-    """Of one sequence, with the weights that training would start from. Prompts are cut to fit learned positions."""
+    """Times one sequence, with the weights that training would start from. Prompts are cut to fit learned positions."""
     if experiment.model.shape != "decoder":
         return []
     tokenizer = load_tokenizer(experiment.data.tokenizer)
@@ -42,52 +44,68 @@ def time_generation(experiment: Experiment, lengths: Sequence[int], torch_python
     timings = {"attnlab": [_time_ours(model, prompt, tokens) for prompt in prompts]}
     if torch_python:
         timings["transformers"] = _time_transformers(model, tokenizer, prompts, tokens, torch_python)
-    return [
-        {
-            "prompt": length,
-            "library": library,
-            "prefill_ms": 1e3 * statistics.median(each[index]["prefill"]),
-            "decode_tokens_per_second": (tokens - 1) / statistics.median(each[index]["decode"]),
-            "same_tokens": f"{np.equal(each[index]['ids'], timings['attnlab'][index]['ids']).sum()} of {tokens}",
-        }
-        for index, length in enumerate(lengths)
-        for library, each in timings.items()
-    ]
+
+    rows = []
+    for index, length in enumerate(lengths):
+        our_ids = timings["attnlab"][index]["ids"]
+        for library, by_prompt in timings.items():
+            timing = by_prompt[index]
+            row = {
+                "prompt": length,
+                "library": library,
+                "prefill_ms": 1e3 * statistics.median(timing["prefill"]),
+                "decode_tokens_per_second": (tokens - 1) / statistics.median(timing["decode"]),
+                "same_tokens": f"{np.equal(timing['ids'], our_ids).sum()} of {tokens}",
+            }
+            rows.append(row)
+    return rows
 
 
 def _starting_model(experiment: Experiment, tokenizer: Tokenizer) -> Transformer:
-    config, name = with_vocabulary(experiment.model, tokenizer), experiment.training.start_from
-    start = (stored := open_model(name)).merged(stored.weights()) if name else {}
-    weights = jax.jit(lambda start: joined(weights_of(build_model(config)), start))(start)
+    """The model that `Training.start_from` names, with random values for any weights that it lacks."""
+    config = with_vocabulary(experiment.model, tokenizer)
+    base_weights = {}
+    if experiment.training.start_from:
+        base = open_model(experiment.training.start_from)
+        base_weights = base.merged(base.weights())
+    weights = jax.jit(lambda known: joined(weights_of(build_model(config)), known))(base_weights)
     return nnx.merge(nnx.graphdef(abstract_model(config)), weights)
 
 
 def _time_ours(model: Transformer, prompt: Ids, tokens: int) -> dict[str, Any]:
-    def once() -> tuple[float, float, list[int]]:
-        start, bursts = time.perf_counter(), generate_ids(model, [prompt], tokens, Decoding())
-        first, middle = next(bursts), time.perf_counter()
-        ids = np.concatenate([first, *bursts], axis=1)[0].tolist()
-        return middle - start, time.perf_counter() - middle, ids
+    """Each repeat's seconds until the first token ("prefill") and for the others ("decode"), and the tokens."""
 
-    _check(model, prompt, once()[2])
-    prefill, decode, ids = zip(*(once() for _ in range(REPEATS)), strict=True)
-    return {"prefill": prefill, "decode": decode, "ids": ids[0]}
+    def generate_once() -> tuple[float, float, list[int]]:
+        start = time.perf_counter()
+        bursts = generate_ids(model, [prompt], tokens, Decoding())
+        first_token = next(bursts)
+        prefill_end = time.perf_counter()
+        [ids] = np.concatenate([first_token, *bursts], axis=1).tolist()
+        return prefill_end - start, time.perf_counter() - prefill_end, ids
+
+    _, _, ids = generate_once()  # this compiles
+    _check_last_token(model, prompt, ids)
+    prefill, decode, _ = zip(*(generate_once() for _ in range(REPEATS)), strict=True)
+    return {"prefill": prefill, "decode": decode, "ids": ids}
 
 
-def _check(model: Transformer, prompt: Ids, ids: list[int]) -> None:
-    """The last token must be the likeliest, or as good as, when all before it are read without a cache."""
-    if hasattr(model.config.attention, "latents"):  # Perceiver AR's latents lie as in training only by chance
-        return
-    twin = abstract_model(dataclasses.replace(model.config, backend="reference" if len(prompt) <= 4096 else "auto"))
-    twin = nnx.merge(nnx.graphdef(twin), weights_of(model))
-    logits = jax.jit(lambda twin, x: last_logits(twin, twin.read(x).hidden))(twin, np.append(prompt, ids[:-1])[None])[0]
-    if not logits.max() - logits[ids[-1]] <= (1e-3 if model.config.dtype == "float32" else 0.1) * logits.std():
+def _check_last_token(model: Transformer, prompt: Ids, ids: list[int]) -> None:
+    """The last token must be the likeliest, or nearly so, when all before it are read without a cache."""
+    if model.config.traits.max_outputs is not None:
+        return  # in decoding, Perceiver AR's latents begin at another token than in one pass over the same text
+    config = dataclasses.replace(model.config, backend="reference" if len(prompt) <= _LONGEST_REFERENCE else "auto")
+    reference = nnx.merge(nnx.graphdef(abstract_model(config)), weights_of(model))
+    context = np.append(prompt, ids[:-1])[None]
+    [logits] = jax.jit(lambda model, tokens: last_logits(model, model.read(tokens).hidden))(reference, context)
+    tolerance = (1e-3 if model.config.dtype == "float32" else 0.1) * logits.std()
+    if not logits.max() - logits[ids[-1]] <= tolerance:
         raise AssertionError("Cached decoding chose another token than the reference.")
 
 
 def _time_transformers(
     model: Transformer, tokenizer: Tokenizer, prompts: Sequence[Ids], tokens: int, python: str
 ) -> list[dict[str, Any]]:
+    """Exports the model, and runs transformers_peer.py on it. Gives what `_time_ours` does, for each prompt."""
     with tempfile.TemporaryDirectory() as folder:
         export(model, tokenizer, folder)
         request = {"folder": folder, "dtype": model.config.dtype, "tokens": tokens, "repeats": REPEATS}
@@ -95,7 +113,6 @@ def _time_transformers(
         command = [python, "-I", str(Path(__file__).with_name("transformers_peer.py"))]
         ended = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True)
     if ended.returncode:
-        raise InputError(
-            f"transformers did not run in {python}: {(ended.stderr.strip().splitlines() or ['killed'])[-1]}"
-        )
+        error_lines = ended.stderr.strip().splitlines()
+        raise InputError(f"transformers did not run in {python}: {error_lines[-1] if error_lines else 'killed'}")
     return json.loads(ended.stdout.splitlines()[-1])

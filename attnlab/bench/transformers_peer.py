@@ -27,16 +27,21 @@ def main(folder: str, dtype: str, tokens: int, repeats: int, prompts: list[list[
     model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
     model.generation_config.eos_token_id = None
 
-    def once(prompt: list[int]) -> tuple[float, float, list[int]]:
-        ids, clock, start = torch.tensor([prompt], device=model.device), Clock(), time.perf_counter()
+    def generate_once(prompt: list[int]) -> tuple[float, float, list[int]]:
+        """The seconds until the first token and for the others, and the tokens."""
+        ids = torch.tensor([prompt], device=model.device)
+        clock = Clock()
+        start = time.perf_counter()
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "do_sample": False}
         out = model.generate(ids, streamer=clock, **options)
-        return clock.times[1] - start, clock.times[-1] - clock.times[1], out[0, len(prompt) :].tolist()
+        _, *token_times = clock.times  # the streamer is given the prompt first
+        prefill_end = token_times[0]
+        return prefill_end - start, token_times[-1] - prefill_end, out[0, len(prompt) :].tolist()
 
     results = []
     for prompt in prompts:
-        once(prompt)
-        prefill, decode, ids = zip(*(once(prompt) for _ in range(repeats)), strict=True)
+        generate_once(prompt)  # to warm up
+        prefill, decode, ids = zip(*(generate_once(prompt) for _ in range(repeats)), strict=True)
         results.append({"prefill": prefill, "decode": decode, "ids": ids[0]})
     print(json.dumps(results))
 

@@ -15,13 +15,15 @@ from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.patterns import Causal, Dilated, Pattern, Prefix, Strided, TopK, Window
 from attnlab.models.config import Model
 from attnlab.models.context import Context
-from attnlab.models.linformer import LinformerAttention
+from attnlab.models.mixers.build import build_mixer
+from attnlab.models.mixers.linformer import Linformer
+from attnlab.models.mixers.perceiver import Perceiver
 from attnlab.models.positions import NoPositions
-from attnlab.models.variants import Linformer, Perceiver
 
 type Variant = Pattern | Linformer | Perceiver
 
-VARIANTS: dict[str, Callable[[int], Variant]] = {  # of the length
+# Each variant that can be timed, as a function of the length.
+VARIANTS: dict[str, Callable[[int], Variant]] = {
     "dense": lambda length: Causal(),
     "documents": lambda length: Causal(),
     "prefix": lambda length: Prefix(256),
@@ -37,6 +39,8 @@ VARIANTS: dict[str, Callable[[int], Variant]] = {  # of the length
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """One variant of attention at one size."""
+
     name: str
     variant: Variant
     batch: int
@@ -45,10 +49,10 @@ class Workload:
     kv_heads: int
     dim: int
     dtype: Any
-    packed: bool = False
+    packed: bool = False  # whether a row holds several documents
 
     def segment_ids(self) -> Int[np.ndarray, "batch length"] | None:
-        """Documents whose lengths are log-normal, with a median of 1,500."""
+        """For a packed workload, documents whose lengths are log-normal, with a median of 1,500."""
         if not self.packed:
             return None
         lengths = np.random.default_rng(0).lognormal(np.log(1500), 1.0, self.length // 100 + 1).astype(int) + 1
@@ -56,22 +60,31 @@ class Workload:
         return np.tile(ids.astype(np.int32), (self.batch, 1))
 
     def inputs(self) -> tuple[Inputs, Float[Array, "batch queries heads dim"]]:
-        """With the output's gradient. Perceiver AR's queries are its latents."""
-        queries = min(self.variant.latents, self.length) if isinstance(self.variant, Perceiver) else self.length
-        sizes = [(queries, self.heads), *[(self.length, self.kv_heads)] * 2, (queries, self.heads)]
-        q, k, v, d_out = (
-            jax.random.normal(jax.random.key(seed), (self.batch, *size, self.dim), self.dtype)
-            for seed, size in enumerate(sizes)
-        )
+        """Random inputs, and a cotangent for the output."""
+        # Only the last positions are queries if the model has outputs for only those, as Perceiver AR has.
+        max_outputs = None if isinstance(self.variant, Pattern) else self._model().traits.max_outputs
+        queries = min(max_outputs or self.length, self.length)
+
+        def random(seed: int, length: int, heads: int) -> Array:
+            return jax.random.normal(jax.random.key(seed), (self.batch, length, heads, self.dim), self.dtype)
+
+        q = random(0, queries, self.heads)
+        k = random(1, self.length, self.kv_heads)
+        v = random(2, self.length, self.kv_heads)
+        d_out = random(3, queries, self.heads)
         return Inputs(q, k, v, jax.device_put(self.segment_ids())), d_out
 
-    def call(self, inputs: Inputs) -> AttentionInputs:
-        """What `attend` first makes of its arguments: the spans, and for Linformer the summaries too."""
+    def attention_inputs(self, inputs: Inputs) -> AttentionInputs:
+        """What `attend` makes of its arguments: the spans, and any keys that the variant adds, such as summaries."""
         q, k, v, segment_ids = inputs
-        if not isinstance(self.variant, Linformer):
-            pattern = Causal() if isinstance(self.variant, Perceiver) else self.variant
-            return prepare(q, k, v, pattern, segment_ids=segment_ids)
+        if isinstance(self.variant, Pattern):
+            return prepare(q, k, v, self.variant, segment_ids=segment_ids)
+        # Any other variant has a layer. A probe catches what that gives to `attend`, and its result is dropped.
+        layer: Any = build_mixer(self._model().layer(0), nnx.Rngs(0))
+        context = Context.of(self.length, segment_ids, probe=lambda attention_inputs, _: attention_inputs)
+        _, stats = layer.mix(q, k, v, context)
+        return stats.observed
+
+    def _model(self) -> Model:
         sizes: dict[str, Any] = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.dim}
-        config = Model(positions=NoPositions(), backend="xla", **sizes)  # only the call is kept, not its result
-        layer = LinformerAttention(config, self.variant, rngs=nnx.Rngs(0))
-        return layer.mix(q, k, v, Context.of(self.length, segment_ids, probe=lambda call, _: call))[1].observed
+        return Model(attention=self.variant, positions=NoPositions(), backend="xla", **sizes)

@@ -1,4 +1,4 @@
-"""attnlab sweep"""
+"""The command `attnlab sweep`, which trains and scores a grid of configs, and reports on them."""
 
 import argparse
 import contextlib
@@ -35,57 +35,57 @@ from attnlab.training.plan import Plan
 logger = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass
+class _Cell:
+    """One run of the sweep, and what is known of it so far."""
+
+    arm: Arm
+    run: Run
+    parameters: int
+    validation_rows: int
+    result: Result | None = None
+    failure: str | None = None
+
+
 def run(options: argparse.Namespace) -> int:
     jax.config.update("jax_platforms", "cpu")  # this process only checks and reports; accelerators are the jobs'
     workdir = Path(options.workdir or default_workdir(options)).expanduser()
     flags = flag_statements(options)  # first, so that a config's `import` finds the file that --import names
     sweep, arms = expand(read_configs(options.config), flags, workdir)
     require_free_folder(workdir)
+
     runs = [Run(workdir.resolve() / arm.folder) for arm in arms]
     kept = kept_settings([arm.experiment for arm in arms], runs)
-    sizes = [_check(arm, run, kept) for arm, run in zip(arms, runs, strict=True)]
-    scoring = _scoring(sweep, arms, sizes)
-    results = [current_result(run, arm.experiment, scoring) for arm, run in zip(arms, runs, strict=True)]
-    rows = [
-        [arm.name, arm.seed, size.parameters, _state(arm, run, result), str(workdir / arm.folder)]
-        for arm, size, run, result in zip(arms, sizes, runs, results, strict=True)
-    ]
-    header = ["arm", "seed", "parameters", "state", "folder"]
-    listing = Table(f"{len(arms)} runs", header, rows, _foreseen_groups(arms, runs)).text()
+    cells = [_checked_cell(arm, run, kept) for arm, run in zip(arms, runs, strict=True)]
+    scoring = _scoring(sweep, cells)
+    for cell in cells:
+        cell.result = current_result(cell.run, cell.arm.experiment, scoring)
     if options.dry_run:
-        print(listing)
+        print(_listing(cells, workdir))
         return 0
-    logger.info("%s\n", listing)
+    logger.info("%s\n", _listing(cells, workdir))
 
-    pending = [index for index, result in enumerate(results) if result is None]
-    jobs = [_job(arms[index], runs[index], scoring, kept) for index in pending]
-    failures = {}
-    ended = run_jobs(jobs, workdir / "logs", sweep.slurm if options.slurm else None)
-    with _interrupted_by_sigterm(), Run(workdir).locked(), contextlib.closing(ended):  # type: ignore[type-var]
-        for count, (place, failure) in enumerate(ended, 1):
-            index = pending[place]
-            if failure is None and (result := read_result(runs[index])):
-                results[index] = result
-                outcome = f"{result['bits_per_byte']:.3f} bits per byte"
+    pending = [cell for cell in cells if cell.result is None]
+    jobs = [_job(cell, scoring, kept) for cell in pending]
+    endings = run_jobs(jobs, workdir / "logs", sweep.slurm if options.slurm else None)
+    with _interrupted_by_sigterm(), Run(workdir).locked(), contextlib.closing(endings):  # type: ignore[type-var]
+        for count, (index, failure) in enumerate(endings, start=1):
+            cell = pending[index]
+            if failure is None and (result := read_result(cell.run)):
+                cell.result = result
+                ending = f"{result['bits_per_byte']:.3f} bits per byte"
             else:
-                failures[index] = failure or f"It left no {result_file(runs[index])}."
-                outcome = f"FAILED: {failures[index]}"
-            logger.info("[%d/%d] %s, seed %d: %s", count, len(pending), arms[index].name, arms[index].seed, outcome)
-        outcomes = [_outcome(arm, results[index], failures.get(index)) for index, arm in enumerate(arms)]
-        print(write_report(workdir, outcomes))
+                cell.failure = failure or f"It left no {result_file(cell.run)}."
+                ending = f"FAILED: {cell.failure}"
+            logger.info("[%d/%d] %s, seed %d: %s", count, len(pending), cell.arm.name, cell.arm.seed, ending)
+        print(write_report(workdir, [_outcome(cell) for cell in cells]))
     logger.info("\nThe report: %s", workdir / "report.html")
-    return int(bool(failures))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sizes:
-    parameters: int
-    validation_rows: int
+    return 1 if any(cell.failure for cell in cells) else 0
 
 
 @contextlib.contextmanager
 def _interrupted_by_sigterm() -> Iterator[None]:
-    """As by Ctrl-C, so that the jobs are cancelled too."""
+    """Makes SIGTERM act as Ctrl-C does, so that the jobs are cancelled too."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -93,8 +93,8 @@ def _interrupted_by_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _check(arm: Arm, run: Run, kept: KeptSettings) -> _Sizes:
-    """Everything that training would refuse, short of the devices."""
+def _checked_cell(arm: Arm, run: Run, kept: KeptSettings) -> _Cell:
+    """Refuses whatever training would refuse, except for what depends on the devices."""
     if arm.experiment.training.checkpoint_folder:
         raise InputError("Training.checkpoint_folder is for one run, and a sweep's runs cannot share it.")
     if result_file(run).exists() and not run.manifest_file.exists():
@@ -106,51 +106,69 @@ def _check(arm: Arm, run: Run, kept: KeptSettings) -> _Sizes:
         raise InputError(f"Arm {arm.name}: {error}") from error
     if (step := run.latest_step() or 0) > arm.experiment.training.steps:
         raise InputError(f"Arm {arm.name} has reached step {step}, past STEPS. Raise it, or choose another --workdir.")
-    return _Sizes(plan.parameters, len(plan.validation_rows))
+    return _Cell(arm, run, plan.parameters, len(plan.validation_rows))
 
 
-def _scoring(sweep: Sweep, arms: Sequence[Arm], sizes: Sequence[_Sizes]) -> Scoring:
-    multiples = tuple(sorted(set(sweep.multiples))) if arms[0].experiment.model.shape == "decoder" else ()
-    contexts = tuple(sorted({multiple * arm.experiment.objective.seq_len for multiple in multiples for arm in arms}))
-    if len({size.validation_rows for size in sizes}) > 1:
+def _scoring(sweep: Sweep, cells: Sequence[_Cell]) -> Scoring:
+    experiments = [cell.arm.experiment for cell in cells]
+    multiples = tuple(sorted(set(sweep.multiples))) if experiments[0].model.shape == "decoder" else ()
+    lengths = {experiment.objective.seq_len for experiment in experiments}
+    contexts = tuple(sorted({multiple * length for multiple in multiples for length in lengths}))
+    if len({cell.validation_rows for cell in cells}) > 1:
         # The arms pack the text differently, as a Linformer encoder does, so samples of rows would hold other targets.
-        return Scoring(None, None, multiples, contexts)
+        return Scoring(score_tokens=None, sample_tokens=None, multiples=multiples, contexts=contexts)
     return Scoring(sweep.score_tokens, sweep.sample_tokens, multiples, contexts)
 
 
-def _foreseen_groups(arms: Sequence[Arm], runs: Sequence[Run]) -> list[str]:
-    """Says before any job starts if the runs will not all compare, as after a change of STEPS or of the base."""
+def _listing(cells: Sequence[_Cell], workdir: Path) -> str:
+    """The table of runs that is shown before any job starts."""
+    header = ["arm", "seed", "parameters", "state", "folder"]
+    rows = [
+        [cell.arm.name, cell.arm.seed, cell.parameters, _state(cell), str(workdir / cell.arm.folder)] for cell in cells
+    ]
+    return Table(f"{len(cells)} runs", header, rows, _foreseen_groups(cells)).text()
+
+
+def _state(cell: _Cell) -> str:
+    if cell.result:
+        return "done"
+    step = cell.run.latest_step()
+    if step is None:
+        return "new"
+    return "to score" if step == cell.arm.experiment.training.steps else f"at step {step}"
+
+
+def _foreseen_groups(cells: Sequence[_Cell]) -> list[str]:
+    """A warning if the runs will not all compare, as after a change of STEPS or of the base."""
 
     @functools.cache
     def present_base(name: str | None) -> dict[str, str] | None:
         return {"fingerprint": fingerprint(open_model(name).weights())} if name else None
 
-    is_begun = [run.latest_step() is not None or result_file(run).exists() for run in runs]
-    if not any(is_begun):
+    def has_begun(cell: _Cell) -> bool:
+        return cell.run.latest_step() is not None or result_file(cell.run).exists()
+
+    if not any(map(has_begun, cells)):
         return []
     conditions = []
-    for arm, run, begun in zip(arms, runs, is_begun, strict=True):
-        if begun:
-            training = training_record(run, arm.experiment)
+    for cell in cells:
+        experiment = cell.arm.experiment
+        if has_begun(cell):
+            training = training_record(cell.run, experiment)
         else:
-            base = present_base(arm.experiment.training.start_from)
-            training = {"earlier_schedules": [], "base": base, "dtype": "auto"}
-        conditions.append(training_conditions(arm.experiment, training))
+            training = {"earlier_schedules": [], "base": present_base(experiment.training.start_from), "dtype": "auto"}
+        conditions.append(training_conditions(experiment, training))
     return [groups_in_words(conditions)] if disagreements(conditions) else []
 
 
-def _job(arm: Arm, run: Run, scoring: Scoring, kept: KeptSettings) -> Job:
-    modules = list(map(import_name, arm.config.modules))
-    return Job(run.folder, arm.config.text(), modules, dataclasses.asdict(scoring), kept)
+def _job(cell: _Cell, scoring: Scoring, kept: KeptSettings) -> Job:
+    """The job runs in another process, so it is given the config as text, and the user's modules by name."""
+    config = cell.arm.config
+    modules = [import_name(module) for module in config.modules]
+    return Job(cell.run.folder, config.text(), modules, dataclasses.asdict(scoring), kept)
 
 
-def _state(arm: Arm, run: Run, result: Result | None) -> str:
-    if result:
-        return "done"
-    step = run.latest_step()
-    return "new" if step is None else "to score" if step == arm.experiment.training.steps else f"at step {step}"
-
-
-def _outcome(arm: Arm, result: Result | None, failure: str | None) -> Outcome:
-    conditions = result_conditions(arm.experiment, result) if result else {}
-    return Outcome(arm.name, arm.settings, arm.seed, arm.folder, result, conditions, failure)
+def _outcome(cell: _Cell) -> Outcome:
+    arm = cell.arm
+    conditions = result_conditions(arm.experiment, cell.result) if cell.result else {}
+    return Outcome(arm.name, arm.settings, arm.seed, arm.folder, cell.result, conditions, cell.failure)

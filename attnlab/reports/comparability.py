@@ -22,11 +22,12 @@ type KeptSettings = dict[str, dict[str, Any]]  # by the part of an experiment, a
 
 
 def kept_settings(experiments: Sequence[Experiment], runs: Sequence[Run]) -> KeptSettings:
-    """Each "auto" setting that a begun run has otherwise than a new one would."""
+    """The "auto" settings for which a run that has begun keeps another value than a new run would take."""
     kept: KeptSettings = {}
     for experiment, run in zip(experiments, runs, strict=True):
         new = experiment.continuing(None)
-        for part, description in vars(experiment.continuing(run.begun())).items():
+        continued = experiment.continuing(run.begun())
+        for part, description in vars(continued).items():
             for name, value in vars(description).items():
                 if isinstance(value, str) and value != getattr(getattr(new, part), name):
                     kept.setdefault(part, {}).setdefault(name, value)
@@ -34,7 +35,7 @@ def kept_settings(experiments: Sequence[Experiment], runs: Sequence[Run]) -> Kep
 
 
 def following(experiment: Experiment, kept: KeptSettings) -> Experiment:
-    """A new run of a sweep takes those settings where its config leaves them open, to compare with the earlier runs."""
+    """The experiment with the kept value of each setting that it leaves "auto", so that it compares with older runs."""
     for part, values in kept.items():
         description = getattr(experiment, part)
         left_open = {name: value for name, value in values.items() if getattr(description, name) == "auto"}
@@ -45,12 +46,12 @@ def following(experiment: Experiment, kept: KeptSettings) -> Experiment:
 def training_record(run: Run, experiment: Experiment) -> Record:
     """How a run that has begun is trained, once it has reached the experiment's last step."""
     manifest = run.manifest()
-    start = manifest["start"]
+    base = manifest["start"]
     return {
         "steps": experiment.training.steps,
         "batch_size": experiment.training.batch_size,
         "dtype": manifest["model"]["dtype"],
-        "base": start and {name: start[name] for name in ("name", "revision", "fingerprint")},
+        "base": base and {name: base[name] for name in ("name", "revision", "fingerprint")},
         "earlier_schedules": earlier_schedules(run, experiment),
     }
 
@@ -66,9 +67,11 @@ def earlier_schedules(run: Run, experiment: Experiment) -> list[Record]:
     lines = [line for line in read_metrics(run) if line["step"] <= saved_step]  # any later ones will be trained again
     steps = np.array([line["step"] for line in lines], int)
     rates = np.array([line["learning_rate"] for line in lines])
-    candidates = list(run.manifest()["schedule_steps"] or [])
-    if candidates[-1:] == [experiment.training.steps]:
+    candidates = list(run.manifest()["schedule_steps"] or [])  # every STEPS that the run has had, in order
+    if candidates and candidates[-1] == experiment.training.steps:
         candidates.pop()
+
+    # Go back through the schedules, from the present one, until every logged rate is explained by one of them.
     total: int | None = experiment.training.steps
     found: list[Record] = []
     unexplained = np.ones(len(steps), bool)
@@ -83,7 +86,7 @@ def earlier_schedules(run: Run, experiment: Experiment) -> list[Record]:
 
 
 def training_conditions(experiment: Experiment, training: Record) -> Conditions:
-    """Those that are known before a run is scored. `training` is its `training_record`."""
+    """The conditions that are known before a run is scored. `training` is its `training_record`."""
     conditions = {"the learning-rate schedule": training["earlier_schedules"]}
     if training["base"]:
         conditions[f"the weights of {experiment.training.start_from}"] = training["base"]["fingerprint"]
@@ -93,6 +96,7 @@ def training_conditions(experiment: Experiment, training: Record) -> Conditions:
 
 
 def result_conditions(experiment: Experiment, result: Record) -> Conditions:
+    """All conditions of a run that has been scored."""
     conditions = {
         **training_conditions(experiment, result["training"]),
         "the text": result["text"]["fingerprint"],
@@ -110,7 +114,7 @@ def result_conditions(experiment: Experiment, result: Record) -> Conditions:
 
 def comparable_groups(runs: Sequence[Conditions]) -> list[list[int]]:
     """The runs' indices, in groups whose members are all comparable."""
-    groups: list[tuple[Conditions, list[int]]] = []
+    groups: list[tuple[Conditions, list[int]]] = []  # all that a group's members have fixed, and the members
     for index, conditions in enumerate(runs):
         for shared, members in groups:
             if not disagreements([shared, conditions]):
@@ -124,6 +128,11 @@ def comparable_groups(runs: Sequence[Conditions]) -> list[list[int]]:
 
 def disagreements(runs: Sequence[Conditions]) -> list[str]:
     """The names of the conditions on which any two runs differ."""
-    first: Conditions = {}
-    names = [name for each in runs for name, value in each.items() if first.setdefault(name, value) != value]
-    return list(dict.fromkeys(names))
+    first_values: Conditions = {}
+    names = []
+    for conditions in runs:
+        for name, value in conditions.items():
+            first_value = first_values.setdefault(name, value)
+            if value != first_value and name not in names:
+                names.append(name)
+    return names

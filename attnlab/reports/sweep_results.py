@@ -22,7 +22,8 @@ from attnlab.training.metrics_writer import read_metrics
 type Result = dict[str, Any]
 
 # Raise this whenever the same weights and settings would give another result.json. Stored runs are then scored again.
-SCORING_VERSION = 2
+SCORING_VERSION = 3
+_CURVES = ("step", "loss", "entropy_bits")
 _DESCRIPTIONS = ("model", "objective", "optimizer", "data_fingerprint", "schedule_steps")
 
 
@@ -32,8 +33,8 @@ class Scoring:
 
     score_tokens: int | None
     sample_tokens: int | None
-    multiples: tuple[int, ...]  # of the run's SEQ_LEN
-    contexts: tuple[int, ...]  # all at which any arm is scored, so that the arms can share their targets
+    multiples: tuple[int, ...]  # the longer contexts, as multiples of the run's SEQ_LEN
+    contexts: tuple[int, ...]  # every length at which any arm is scored, so that the arms can share their targets
 
 
 def result_file(run: Run) -> Path:
@@ -41,7 +42,7 @@ def result_file(run: Run) -> Path:
 
 
 def read_result(run: Run) -> Result:
-    """Empty if there is none, or if it is damaged. The run is then scored again."""
+    """The stored result. It is empty if the file is missing or damaged, and the run is then scored again."""
     try:
         return dict(json.loads(result_file(run).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
@@ -58,6 +59,7 @@ def current_result(run: Run, experiment: Experiment, scoring: Scoring) -> Result
 
 
 def measure_run(run: Run, experiment: Experiment, scoring: Scoring) -> Result:
+    """Scores a finished run, and adds what its training log says."""
     model = run.on_host()
     tokenizer = run.tokenizer()
     continued = experiment.continuing(run.manifest())
@@ -65,18 +67,18 @@ def measure_run(run: Run, experiment: Experiment, scoring: Scoring) -> Result:
     text = load_splits(continued.data, objective, model.config, tokenizer).validation
     evaluator = Evaluator(model, tokenizer, objective, mesh=experiment.training.mesh, record=model_record(run, model))
     lengths = [multiple * objective.seq_len for multiple in scoring.multiples]
+    extrapolation = evaluator.extrapolation(text, scoring.sample_tokens, lengths, scoring.contexts) if lengths else []
     lines = read_metrics(run)
+    curves = {name: [line.get(name) for line in lines] for name in _CURVES}  # without attention there is no entropy
     return {
         **evaluator.score(text, scoring.score_tokens),
         "heads": evaluator.heads(text, scoring.sample_tokens),
-        "extrapolation": evaluator.extrapolation(text, scoring.sample_tokens, lengths, scoring.contexts)
-        if lengths
-        else [],
+        "extrapolation": extrapolation,
         "training": training_record(run, experiment),
         "parameters": run.manifest()["parameters"],
         "tokens_per_second": np.median([line["tokens_per_second"] for line in lines]),
         "memory_bytes": lines[-1]["memory_bytes"],
-        "curves": {name: [line[name] for line in lines] for name in ("step", "loss", "entropy_bits")},
+        "curves": curves,
         "device": _training_device(run),
         "computed_from": _inputs(run, experiment, run.revision(), scoring),
     }
@@ -87,6 +89,7 @@ def write_result(run: Run, result: Result) -> None:
 
 
 def _inputs(run: Run, experiment: Experiment, step: int, scoring: Scoring) -> dict[str, Any]:
+    """Everything that a result is computed from."""
     manifest = run.manifest()
     return {
         "scoring_version": SCORING_VERSION,
@@ -104,6 +107,7 @@ def _inputs(run: Run, experiment: Experiment, step: int, scoring: Scoring) -> di
 def _training_device(run: Run) -> str:
     """A run that is only scored again keeps the device that its speed was measured on."""
     earlier = read_result(run)
-    if earlier.get("curves", {}).get("step", [])[-1:] == [run.revision()]:
+    logged_steps = earlier.get("curves", {}).get("step")
+    if logged_steps and logged_steps[-1] == run.revision():
         return earlier["device"]
     return jax.devices()[0].device_kind

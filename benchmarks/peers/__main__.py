@@ -30,10 +30,12 @@ CPU_LIMITS = Limits(compile_seconds=300, run_seconds=300)
 
 
 def run_job(job: Job, torch_python: str, limits: Limits, deadline: float, errors: Path) -> dict[str, Any]:
-    """A contestant that cannot run a workload is a result too. Its whole error is saved in the folder `errors`."""
-    python, worker = (torch_python, "torch") if job.contestant in TORCH_PEERS else (sys.executable, "jax")
+    """Runs a job in a worker process. A failure is a result too, and its whole error is saved under `errors`."""
+    if job.contestant in TORCH_PEERS:
+        command = [torch_python, "-m", "benchmarks.peers.torch_worker"]
+    else:
+        command = [sys.executable, "-m", "benchmarks.peers.jax_worker"]
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-    command = [python, "-m", f"benchmarks.peers.{worker}_worker"]
     ending = run_worker(command, job, limits, Path(job.scratch, "device.lock"), deadline, environment)
     result = ending.result if ending.how == "finished" else {"failure": f"{ending.how}: {ending.cause[:120]}"}
     if ending.how != "finished" and ending.stderr:
@@ -45,7 +47,7 @@ def run_job(job: Job, torch_python: str, limits: Limits, deadline: float, errors
 
 
 def comparison(case: Case, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each ratio is the fastest peer's time over ours."""
+    """One workload's row in the summary. Each ratio is the fastest peer's time over ours."""
     times = {row["contestant"]: row.get("both_ms", row.get("step_ms")) for row in rows if "failure" not in row}
     peers = {name: each for name, each in times.items() if not name.startswith(OURS)}
     fastest = min(peers, key=peers.__getitem__, default=None)
@@ -75,11 +77,11 @@ def summary(entries: Sequence[tuple[Case, str]], rows: list[dict[str, Any]]) -> 
 
 
 def check_our_kernels(entries: Sequence[tuple[Case, str]]) -> None:
-    """Or the workers would each do it, and time the kernels while others use the device."""
+    """Runs the doctor's checks once. Otherwise each worker would, and would time kernels while others use the GPU."""
     checks = []
     for workload in dict.fromkeys(workload_of(case) for case, _ in entries if not case.layers):
         inputs, _ = jax.eval_shape(workload.inputs)
-        checks += selection.needed_checks("auto", jax.eval_shape(workload.call, inputs))
+        checks += selection.needed_checks("auto", jax.eval_shape(workload.attention_inputs, inputs))
     with selection.policy(in_children=True):
         selection.examine(check for check in checks if not check.backend.is_experimental)
 
@@ -92,15 +94,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/peers.json"), metavar="FILE")
     parser.add_argument("--rehearse", action="store_true", help="the first two jobs of a GPU, at a tiny size")
     options = parser.parse_args(arguments)
+
     deadline = time.monotonic() + 60 * options.minutes
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers share the GPU
     on_gpu = jax.default_backend() == "gpu"
     entries = cases.gpu_entries() if on_gpu or options.rehearse else cases.cpu_entries()
-    if not (entries := [entry for entry in entries if options.only in entry[0].name]):
+    entries = [(case, contestant) for case, contestant in entries if options.only in case.name]
+    if not entries:
         parser.error(f"no workload's name holds {options.only!r}")
     if options.rehearse:
         entries = [(cases.tiny(case), contestant) for case, contestant in entries[:2]]
     check_our_kernels(entries)
+
     options.out.parent.mkdir(parents=True, exist_ok=True)
     errors = options.out.with_name(f"{options.out.stem}-errors")
     workers = max(min(usable_cores() - 2, 14), 1) if on_gpu else 1
@@ -108,8 +113,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(workers) as pool:
         # One long document, since short ones would spare attnlab work that the peers do.
         Path(scratch, "text.txt").write_bytes(b"".join(path.read_bytes() for path in standard_library_files()[:200]))
-        settings = options.torch_python, GPU_LIMITS if on_gpu else CPU_LIMITS, deadline, errors
-        running = [pool.submit(run_job, job_of(case, contestant, scratch), *settings) for case, contestant in entries]
+        limits = GPU_LIMITS if on_gpu else CPU_LIMITS
+        jobs = [job_of(case, contestant, scratch) for case, contestant in entries]
+        running = [pool.submit(run_job, job, options.torch_python, limits, deadline, errors) for job in jobs]
         for ended in concurrent.futures.as_completed(running):
             rows.append(ended.result())
             replace_text(options.out, to_json(summary(entries, rows)) + "\n")

@@ -4,9 +4,11 @@ import dataclasses
 
 from benchmarks.peers.jobs import Case
 
-OURS, WITHOUT_ENTROPY = "attnlab", "attnlab, no entropy"
+OURS = "attnlab"
+WITHOUT_ENTROPY = "attnlab, no entropy"
 AS_IN_TRAINING = "attnlab, as in training"  # each head's entropy on logged steps, for which cuDNN may serve
-JLA, JLA_FUSED = "jax-linear-attention", "jax-linear-attention, fused backward"
+JLA = "jax-linear-attention"
+JLA_FUSED = "jax-linear-attention, fused backward"
 TORCH_PEERS = ("torch", "torch-cudnn", "flex")
 
 _GPU_ATTENTION = [
@@ -20,7 +22,8 @@ _GPU_ATTENTION = [
     Case("documents-32k", 1, 32768, packed=True, target=1.5),
     Case("strided128-32k", 1, 32768, stride=128, target=15),
 ]
-_OFF_THE_TABLE = [
+# Lengths and widths that are not powers of two, and have no target.
+_ODD_SIZES = [
     Case("causal-3000", 11, 3000),
     Case("causal-50000", 1, 50000, heads=12),
     Case("causal-8k-d96", 4, 8192, dim=96),
@@ -39,6 +42,10 @@ def _training(case: Case, target: float | None, **sizes: int) -> Case:
     return dataclasses.replace(case, name=f"train-{case.name}", target=target, **sizes)
 
 
+def _torch_peer(case: Case) -> str:
+    return "torch-cudnn" if case.is_dense else "flex"
+
+
 def tiny(case: Case) -> Case:
     """The same paths through the code, at a size for a rehearsal."""
     sizes = {"length": 2048 if case.packed else 128, "batch": 1, "heads": 2, "kv_heads": case.kv_heads and 1, "dim": 8}
@@ -47,26 +54,29 @@ def tiny(case: Case) -> Case:
 
 
 def gpu_entries() -> list[tuple[Case, str]]:
-    """The most telling first, since the run has a deadline."""
+    """Each workload with each of its contestants. The most telling come first, since the run has a deadline."""
     entries = []
     plain = [case for case in _GPU_ATTENTION if not (case.sinks or case.stride)]  # the others need a mask of their own
     for case in _GPU_ATTENTION:
-        entries += [
-            (case, name) for name in ([OURS, "cudnn", AS_IN_TRAINING, JLA] if case in plain else [OURS, "flex"])
-        ]
+        contestants = [OURS, "cudnn", AS_IN_TRAINING, JLA] if case in plain else [OURS, "flex"]
+        entries += [(case, name) for name in contestants]
+
     by_name = {case.name: case for case in _GPU_ATTENTION}
     for name, target in {"causal-4k": 1.2, "causal-32k": 1.2, "window1024-32k": 1.2, "strided128-32k": 4}.items():
         case = _training(by_name[name], target, heads=8, layers=12, hidden=2816, vocabulary=32768)
-        peers = ["torch-cudnn" if case.is_dense else "flex", *([] if case.stride else ["cudnn"])]
-        entries += [(case, name) for name in (OURS, *peers)]
-    entries += [(case, name) for case in plain for name in ("torch-cudnn" if case.is_dense else "flex", "tokamax")]
-    entries += [(case, name) for case in _OFF_THE_TABLE for name in (OURS, "cudnn")]
+        entries += [(case, OURS), (case, _torch_peer(case))]
+        if not case.stride:
+            entries.append((case, "cudnn"))
+
+    entries += [(case, name) for case in plain for name in (_torch_peer(case), "tokamax")]
+    entries += [(case, name) for case in _ODD_SIZES for name in (OURS, "cudnn")]
     entries += [(by_name[name], WITHOUT_ENTROPY) for name in ("causal-32k", "window1024-32k")]
     entries += [(case, JLA_FUSED) for case in plain]
     return entries + [(case, "flex") for case in _GPU_ATTENTION if case.is_dense]
 
 
 def cpu_entries() -> list[tuple[Case, str]]:
-    training = [_training(case, None, layers=2, hidden=704, vocabulary=8192) for case in _CPU_ATTENTION[:3]]
+    at_4k = [case for case in _CPU_ATTENTION if case.length == 4096]
+    training = [_training(case, None, layers=2, hidden=704, vocabulary=8192) for case in at_4k]
     entries = [(case, name) for case in _CPU_ATTENTION + training for name in (OURS, "jax.nn", "torch")]
     return [*entries, (_CPU_ATTENTION[0], WITHOUT_ENTROPY)]

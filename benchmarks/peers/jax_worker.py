@@ -21,10 +21,14 @@ from benchmarks.peers.jobs import Case, Job
 
 
 def workload_of(case: Case) -> Workload:
-    pattern = attnlab.Window(case.window, case.sinks) if case.window else attnlab.Causal()
-    variant = attnlab.Strided(case.stride) if case.stride else pattern
-    sizes = case.batch, case.length, case.heads, case.key_heads, case.dim
-    return Workload(case.name, variant, *sizes, case.dtype, case.packed)
+    pattern: attnlab.Pattern = attnlab.Causal()
+    if case.stride:
+        pattern = attnlab.Strided(case.stride)
+    elif case.window:
+        pattern = attnlab.Window(case.window, case.sinks)
+    return Workload(
+        case.name, pattern, case.batch, case.length, case.heads, case.key_heads, case.dim, case.dtype, case.packed
+    )
 
 
 def job_of(case: Case, contestant: str, scratch: str) -> Job:
@@ -33,10 +37,12 @@ def job_of(case: Case, contestant: str, scratch: str) -> Job:
 
 
 def built_in(job: Job, implementation: str) -> Callable:
-    case, index = job.case, jnp.arange(job.case.length)
+    """JAX's own `dot_product_attention`. It gets a full mask for a pattern that it does not know."""
+    case = job.case
+    index = jnp.arange(job.case.length)
     attend = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
     if case.stride or case.sinks or case.packed:
-        return lambda *qkv: attend(*qkv, mask=case.sees(index[:, None], index, jnp.asarray(job.segment_ids or 0)))
+        return lambda *qkv: attend(*qkv, mask=case.mask(index[:, None], index, jnp.asarray(job.segment_ids or 0)))
     return functools.partial(attend, is_causal=True, local_window_size=(case.window - 1, 0) if case.window else None)
 
 
@@ -46,10 +52,12 @@ def cudnn(job: Job) -> Callable:
     from jax._src.cudnn import fused_attention_stablehlo as fused  # packing has no public entry
 
     _, starts, lengths = np.unique(job.segment_ids, return_index=True, return_counts=True)
-    offsets, lengths = (np.tile(np.int32(row), (job.case.batch, 1)) for row in ([*starts, -1], lengths))
+    offsets = np.tile(np.int32([*starts, -1]), (job.case.batch, 1))
+    lengths = np.tile(np.int32(lengths), (job.case.batch, 1))
     packing = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
-    mask, scale = fused.MaskType.PADDING_CAUSAL, job.case.dim**-0.5
-    return functools.partial(fused.dot_product_attention, **packing, scale=scale, mask_type=mask)
+    mask_type = fused.MaskType.PADDING_CAUSAL
+    scale = job.case.dim**-0.5
+    return functools.partial(fused.dot_product_attention, **packing, scale=scale, mask_type=mask_type)
 
 
 def tokamax(job: Job) -> Callable:
@@ -57,7 +65,8 @@ def tokamax(job: Job) -> Callable:
         sys.modules.setdefault(name, mock.MagicMock())
     from tokamax._src.ops.attention import api, base  # ranges of keys have no public entry
 
-    case, first_keys = job.case, None
+    case = job.case
+    first_keys = None
     if case.window:
         first_keys = jnp.maximum(jnp.arange(case.length) - case.window + 1, 0)
     elif case.packed:
@@ -66,7 +75,7 @@ def tokamax(job: Job) -> Callable:
 
 
 def jla(job: Job, backward: str = "ranged") -> Callable:
-    """Its own kernel. Left to choose, it would call cuDNN, which is timed already."""
+    """jax-linear-attention's own kernel. Left to choose, that library would call cuDNN, which is timed already."""
     from jla.ops.mosaic_gpu.attention import flash_attention
 
     ids = None if job.segment_ids is None else jnp.tile(jnp.asarray(job.segment_ids), (job.case.batch, 1))
@@ -94,9 +103,12 @@ def our_attention(workload: Workload, contestant: str) -> Callable[[], dict[str,
     log_every = attnlab.Training().log_every
 
     def measure() -> dict[str, Any]:
-        seldom, usually = logged.run(), unlogged.run()
+        """The mean over steps. This backend needs a second pass for the entropy, which only logged steps make."""
+        on_logged_step = logged.run()
+        on_other_steps = unlogged.run()
         means = {
-            name: (seldom[name] + (log_every - 1) * usually[name]) / log_every for name in ("forward_ms", "both_ms")
+            name: (on_logged_step[name] + (log_every - 1) * on_other_steps[name]) / log_every
+            for name in ("forward_ms", "both_ms")
         }
         return {"backend": backend.label, **means}
 
@@ -122,12 +134,13 @@ def our_training(job: Job) -> Callable[[], dict[str, Any]]:
 
 
 def prepare(job: Job) -> Callable[[], dict[str, Any]]:
+    """Compiles the job, and gives a function that times it."""
     workload = workload_of(job.case)
     if job.contestant in PEERS:
         attend = PEERS[job.contestant](job)
         if job.case.layers:
             return jax_training.prepare(job.case, attend)
-        return AttentionTrial(workload, lambda inputs: (attend(*inputs[:3]), None)).run
+        return AttentionTrial(workload, lambda inputs: (attend(inputs.q, inputs.k, inputs.v), None)).run
     return our_training(job) if job.case.layers else our_attention(workload, job.contestant)
 
 

@@ -1,4 +1,4 @@
-"""What a worker process is asked. It needs neither JAX nor PyTorch."""
+"""The jobs that worker processes are given. This module needs neither JAX nor PyTorch."""
 
 import dataclasses
 from typing import Any
@@ -20,7 +20,7 @@ class Case:
     stride: int = 0
     packed: bool = False
     layers: int = 0
-    hidden: int = 0
+    hidden: int = 0  # the width of the MLP
     vocabulary: int = 0
     target: float | None = None  # the fastest peer's time over ours
 
@@ -32,21 +32,23 @@ class Case:
     def is_dense(self) -> bool:
         return not (self.window or self.stride or self.packed)
 
-    def sees(self, query: Any, key: Any, segment_ids: Any) -> Any:
-        """The plain mask, on index arrays of any framework."""
+    def mask(self, query: Any, key: Any, segment_ids: Any) -> Any:
+        """Whether each query sees each key, on index arrays of any framework."""
         distance = query - key
-        seen = distance >= 0
+        mask = distance >= 0
         if self.packed:
-            seen = seen & (segment_ids[query] == segment_ids[key])
+            mask = mask & (segment_ids[query] == segment_ids[key])
         if self.window:
-            seen = seen & ((distance < self.window) | (key < self.sinks))
+            mask = mask & ((distance < self.window) | (key < self.sinks))
         if self.stride:
-            seen = seen & ((distance < self.stride) | (distance % self.stride == 0))
-        return seen
+            mask = mask & ((distance < self.stride) | (distance % self.stride == 0))
+        return mask
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """One contestant on one case."""
+
     case: Case
     contestant: str
     scratch: str  # a folder that all jobs share
