@@ -259,14 +259,14 @@ def test_a_hybrid_reports_what_each_layer_has_under_its_own_name(corpus):
     positions = np.concatenate([np.arange(len(text.encode())) for text in TEXTS])
     local, whole, unmapped = (np.log2(np.minimum(positions + 1, keys)).mean() for keys in (2, 128, 4))
     found = json.loads(to_json(results))
-    assert found["layers"] == ["layer_1/local", "layer_1/global", "layer_2"]
+    assert found["layers"] == ["layer_1/local", "layer_1/whole", "layer_2"]
     assert found["entropy_bits"] == [pytest.approx(row, abs=1e-5) for row in ([local] * 2, [whole], [unmapped] * 2)]
     assert found["max_logit"] == [pytest.approx(row, abs=1e-5) for row in ([LOGIT] * 2, [LOGIT], [0, 0])]
     assert found["heads"]["mean_distance"][1:] == [[pytest.approx(positions.mean() / 2, rel=1e-5)], [None, None]]
     assert found["heads"]["distance_profile"][2] == [[None] * 8] * 2
 
     without_heads = {name: value for name, value in results.items() if name != "heads"}
-    assert f"layer_1/global {whole:.3f} - layer_2" in " ".join(report.as_text(without_heads).split())
+    assert f"layer_1/whole {whole:.3f} - layer_2" in " ".join(report.as_text(without_heads).split())
     assert f"layer_2 1 {unmapped:.3f} - - - -" in " ".join(report.as_text(results).split())
     figures = report.figures(results)
     assert [text.get_text() for text in figures["attention_by_distance"].legends[0].texts] == found["layers"][:2]

@@ -130,9 +130,9 @@ def test_other_shapes(page, tmp_path, changes, layer, axes):
 def test_a_hybrid_shows_each_map_under_its_own_name_and_no_other(page, tmp_path):
     show(page, attnlab.view(tiny_model(**HYBRID), BYTES, TEXT), tmp_path)
     titles = page.locator(".head").evaluate_all("heads => heads.map((head) => head.title)")
-    assert titles == ["layer_1/local, head 0", "layer_1/local, head 1", "layer_1/global, head 0"]
+    assert titles == ["layer_1/local, head 0", "layer_1/local, head 1", "layer_1/whole, head 0"]
     assert all(fact in page.inner_text("#facts") for fact in ("no attention map: layer_0, layer_2", "heads: 1 to 2"))
-    choose(page, "layer_1/global", 0)
+    choose(page, "layer_1/whole", 0)
     check_hover(page, 4, (np.arange(len(IDS)) <= 4) / 5)
 
 

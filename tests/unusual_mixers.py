@@ -26,7 +26,7 @@ class TwoBranches(attnlab.Attention):
         options = {"score_mod": lambda score, *_: score + LOGIT}
         near, local = self.attend(0 * q, k, v, attnlab.Window(2), context, **options)
         far, whole = self.attend(0 * q[:, :, :1], k[:, :, :1], v[:, :, :1], attnlab.Causal(), context, **options)
-        return near + far, attnlab.Aux({"local": local, "global": whole})
+        return near + far, attnlab.Aux({"local": local, "whole": whole})
 
 
 class WithoutMap(attnlab.Attention):
