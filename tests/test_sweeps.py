@@ -413,6 +413,71 @@ def test_arms_that_differ_only_in_the_users_code_are_distinct(users_sweep, tmp_p
     assert sweep(users_sweep, tmp_path / "sweep", "--dry-run")[0] == 0
 
 
+USERS_SEAMS = """
+import dataclasses
+import optax
+import attnlab
+
+class Sgd(attnlab.Algorithm):
+    def build(self, settings, schedule, decay_mask):
+        return optax.sgd(0.1)  # it reads no schedule, so no rate is logged
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Small(attnlab.LossTerm):
+    def __call__(self, inputs):
+        return (inputs.output.hidden**2).mean(axis=-1)
+
+class Marker(attnlab.Callback):
+    def __init__(self, name: str = "called"):
+        self.file = name  # so its settings cannot be saved
+
+    def on_start(self, folder, step, manifest):
+        (folder / self.file).touch()
+"""
+
+
+@pytest.fixture
+def varied_sweep(tmp_path, monkeypatch):
+    """An ordinary arm, and one for each seam. Their modules are named by --import."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "seams.py").write_text(USERS_SEAMS)
+    overlays = {
+        "dense": "",
+        "recurrent": "Model.attention = @Recurrent",
+        "sgd": "Optimizer.algorithm = @Sgd()",
+        "regularised": "Training.loss_terms = [@Small(), @ZLoss()]",
+        "watched": "Training.callbacks = [@Marker()]",
+    }
+    for name, binding in overlays.items():
+        (tmp_path / f"{name}.gin").write_text(binding)
+    paths = [str(tmp_path / f"{name}.gin") for name in overlays]
+    imports = [f"--import={path}" for path in (tmp_path / "seams.py", ROOT / "tests/unusual_mixers.py")]
+    grid = sets(f"Sweep.overlays={paths}", "Sweep.seeds=[0]", "Sweep.multiples=[1]")
+    yield [*make_project(tmp_path), *imports, *grid]
+    sys.modules.pop("seams", None)
+
+
+def test_arms_may_differ_in_any_seam_and_their_jobs_get_the_users_modules(varied_sweep, tmp_path):
+    with mock.patch("attnlab.cli.sweep.run_jobs", side_effect=KeyboardInterrupt) as run_jobs:
+        sweep(varied_sweep, tmp_path / "sweep")
+    started = run_jobs.call_args.args[0]
+    assert [job.folder.parent.name for job in started] == ["dense", "recurrent", "sgd", "regularised", "watched"]
+    assert all(str(tmp_path / "seams.py") in job.modules for job in started)
+
+
+@pytest.mark.thorough
+def test_arms_that_differ_in_any_seam_run_in_their_own_processes_and_share_a_table(varied_sweep, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert main(["sweep", *varied_sweep, f"--workdir={tmp_path / 'sweep'}"]) == 0
+    rows = {row["arm"]: row for row in table(tmp_path / "sweep")}
+    assert {row["group"] for row in rows.values()} == {"1"} and (tmp_path / "sweep/watched/seed_0/called").exists()
+    assert [name for name, row in rows.items() if not row["entropy_bits"]] == ["recurrent"]
+    assert [name for name, row in rows.items() if row["bits_per_byte"] == rows["dense"]["bits_per_byte"]] == [
+        "dense",
+        "watched",
+    ]
+
+
 @pytest.mark.thorough
 @pytest.mark.usefixtures("without_plots")
 def test_an_edited_pattern_is_named_and_its_old_score_is_not_kept(users_sweep, tmp_path, capsys, monkeypatch):

@@ -32,13 +32,14 @@ from attnlab.training.plan import Plan
 from attnlab.training.reporting import Reporter
 from attnlab.training.resuming import load_state
 
-_LINES, _NEVER = 4, 2**30
-_MOST_STEPS_A_LINE = 10
-_CHECKED_LENGTH = 512
+_LOGGED_STEPS = 4  # training is timed until it has logged this many times
+_MAX_LOG_EVERY = 10
+_NEVER = 2**30  # a step that is not reached
+_CHECKED_LENGTH = 512  # at this length, the reference's full matrix of weights fits in memory
 
 
 def time_parts(experiment: Experiment, parts: Container[str]) -> dict[str, Any]:
-    """Any of "training", "evaluation" and "data". The model is checked at a length at which the full matrix fits."""
+    """Times those of "training", "evaluation" and "data" that `parts` names, after checking the model."""
     plan = Plan.of(experiment)
     if "training" in parts or "evaluation" in parts:
         check_matches_reference(build_model(plan.experiment.model), min(experiment.objective.seq_len, _CHECKED_LENGTH))
@@ -47,11 +48,11 @@ def time_parts(experiment: Experiment, parts: Container[str]) -> dict[str, Any]:
 
 
 class TrainingTrial:
-    """The training loop with its data and logging, but no validation or checkpoint. Compiles when it is made."""
+    """Times the training loop with its data and logging, but no validation or checkpoint. It compiles when made."""
 
     def __init__(self, plan: Plan) -> None:
         changes: dict[str, Any] = dict.fromkeys(("steps", "validate_every", "checkpoint_every"), _NEVER)
-        changes["log_every"] = min(plan.experiment.training.log_every, _MOST_STEPS_A_LINE)
+        changes["log_every"] = min(plan.experiment.training.log_every, _MAX_LOG_EVERY)
         training = dataclasses.replace(plan.experiment.training, **changes)
         self.plan = dataclasses.replace(plan, experiment=dataclasses.replace(plan.experiment, training=training))
         self.mesh = make_mesh(training.mesh, plan.experiment.work)
@@ -61,7 +62,7 @@ class TrainingTrial:
             self.state, _, _ = load_state(self.compiled, Run(Path()), 0)
 
     def run(self) -> dict[str, Any]:
-        steps = self.plan.experiment.training.log_every * _LINES
+        steps = self.plan.experiment.training.log_every * _LOGGED_STEPS
         with tempfile.TemporaryDirectory() as folder, jax.set_mesh(self.mesh), Display(0, steps) as display:
             run = Run(Path(folder))
             with Saver(run.checkpoints, 1) as saver, MetricsWriter(run, 0, None) as writer:
@@ -70,26 +71,28 @@ class TrainingTrial:
             lines = read_metrics(run)[1:]  # the first holds the warm-up
         names: list[str] = [name for name in ("tokens_per_second", "model_tflops", "mfu") if name in lines[0]]
         rates = {name: statistics.median(line[name] for line in lines) for name in names}
-        step_ms = 1e3 * _tokens_a_step(self.plan) / rates["tokens_per_second"]
-        backend = " and ".join(each.label for each in self.compiled.backends)
+        step_ms = 1e3 * _tokens_per_step(self.plan) / rates["tokens_per_second"]
+        backend = " and ".join(each.label for each in self.compiled.backends) or None  # a model may have no attention
         return {"backend": backend, "step_ms": step_ms, **rates, "peak_mb": self.compiled.memory_bytes / 1e6}
 
 
 def _time_evaluation(plan: Plan) -> dict[str, Any]:
-    """Scoring with entropy, on as many rows as eight steps train on."""
-    training, model = plan.experiment.training, build_model(plan.experiment.model)
+    """Times scoring with entropy, on as many rows as eight steps train on."""
+    training = plan.experiment.training
+    model = build_model(plan.experiment.model)
     scorer = Scorer(nnx.graphdef(model), make_mesh(training.mesh, plan.experiment.work), plan.tokenizer.byte_lengths)
-    weights, rows = weights_of(model), min(8 * training.batch_size, len(plan.training_rows))
+    weights = weights_of(model)
+    rows = min(8 * training.batch_size, len(plan.training_rows))
     seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.microbatch_size, rows), _on_host)
     return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}
 
 
 def _time_data(plan: Plan) -> dict[str, Any]:
-    """Making batches, and tokenising the whole source afresh."""
-    steps, experiment = itertools.count(), plan.experiment
-    result = {
-        "batch_tokens_per_second": _tokens_a_step(plan) / median_seconds(lambda: plan.batch(next(steps)), _on_host)
-    }
+    """Times making batches, and tokenising the whole source afresh."""
+    experiment = plan.experiment
+    steps = itertools.count()
+    batch_seconds = median_seconds(lambda: plan.batch(next(steps)), _on_host)
+    result = {"batch_tokens_per_second": _tokens_per_step(plan) / batch_seconds}
     if experiment.objective.task is not None:
         return result
     with tempfile.TemporaryDirectory() as folder:
@@ -97,13 +100,13 @@ def _time_data(plan: Plan) -> dict[str, Any]:
         source = Source(experiment.data, paired=experiment.model.shape == "encoder_decoder")
         write_tokens(Path(folder), source, plan.tokenizer, np.dtype("<u4"))
         seconds = time.perf_counter() - start
-        size = sum(int(np.fromfile(index, RECORD)["bytes"].sum()) for index in Path(folder).glob("*.index")) / 1e6
-    return {**result, "text_mb": size, "tokenising_mb_per_second": size / seconds}
+        text_mb = sum(int(np.fromfile(index, RECORD)["bytes"].sum()) for index in Path(folder).glob("*.index")) / 1e6
+    return {**result, "text_mb": text_mb, "tokenising_mb_per_second": text_mb / seconds}
 
 
 def _on_host(result: Any) -> None:
-    """There is nothing to wait for."""
+    """Waits for a result that is on the host already, which takes nothing."""
 
 
-def _tokens_a_step(plan: Plan) -> int:
+def _tokens_per_step(plan: Plan) -> int:
     return plan.experiment.training.batch_size * plan.experiment.objective.seq_len

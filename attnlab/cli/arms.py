@@ -13,7 +13,8 @@ from attnlab.cli.config import KINDS, Config, literal, read_configs
 from attnlab.cli.gin_files import Binding, Statement, find_config, read_flag
 from attnlab.errors import InputError, require_at_least
 from attnlab.storage import user_code
-from attnlab.storage.descriptions import describe, users_classes
+from attnlab.storage.descriptions import describe
+from attnlab.training.callbacks import callback_digests, describe_callback
 from attnlab.training.experiment import Experiment
 
 MAX_RUNS = 1000
@@ -191,8 +192,7 @@ def _require_distinct(arms: list[Arm]) -> None:
     by_content: dict[str, Arm] = {}
     by_folder: dict[str, Arm] = {}
     for arm in arms:
-        code = user_code.digests(users_classes(arm.experiment))  # two files may define classes of one name
-        content = json.dumps([describe(arm.experiment), code], sort_keys=True)
+        content = _content_of(arm.experiment)
         if twin := by_content.get(content):
             raise InputError(
                 f"Arms {twin.name} (seed {twin.seed}) and {arm.name} (seed {arm.seed}) are identical: "
@@ -204,6 +204,17 @@ def _require_distinct(arms: list[Arm]) -> None:
         if twin := by_folder.get(folder):
             raise InputError(f"Arms {twin.name} and {arm.name} would share the folder {arm.folder}. Rename an overlay.")
         by_folder[folder] = arm
+
+
+def _content_of(experiment: Experiment) -> str:
+    """All settings, and digests of the user's code, since two files may define different classes of one name."""
+    callbacks = experiment.training.callbacks
+    content = {
+        "settings": describe(experiment.without_callbacks()),
+        "callbacks": [describe_callback(callback) for callback in callbacks],
+        "code": user_code.digests(experiment.users_classes()) | callback_digests(callbacks),
+    }
+    return json.dumps(content, sort_keys=True)
 
 
 def _why_identical(arm: Arm) -> str:

@@ -8,11 +8,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from attnlab.evaluation.provenance import Record
 from attnlab.storage import user_code
-from attnlab.storage.descriptions import users_classes
 from attnlab.storage.runs import Run
 from attnlab.training.experiment import Experiment
 from attnlab.training.metrics_writer import read_metrics
@@ -63,20 +64,27 @@ def earlier_schedules(run: Run, experiment: Experiment) -> list[Record]:
     earlier STEPS has None for that value.
     """
     optimizer = experiment.optimizer
-    saved_step = run.latest_step() or experiment.training.steps
-    lines = [line for line in read_metrics(run) if line["step"] <= saved_step]  # any later ones will be trained again
-    steps = np.array([line["step"] for line in lines], int)
-    rates = np.array([line["learning_rate"] for line in lines])
-    candidates = list(run.manifest()["schedule_steps"] or [])  # every STEPS that the run has had, in order
+    history = run.manifest()["schedule_steps"]  # every STEPS that the run has had, in order
+    if history == [experiment.training.steps]:
+        return []
+    candidates = list(history or [])
     if candidates and candidates[-1] == experiment.training.steps:
         candidates.pop()
+
+    saved_step = run.latest_step() or experiment.training.steps
+    lines = [line for line in read_metrics(run) if line["step"] <= saved_step]  # any later ones will be trained again
+    if any("learning_rate" not in line for line in lines):
+        # A user's optimiser may log no rate. Then nothing shows that an earlier STEPS made no difference.
+        return [{"steps": each, "until_step": min(each, saved_step)} for each in candidates]
+    steps = np.array([line["step"] for line in lines], int)
+    rates = np.array([line["learning_rate"] for line in lines])
 
     # Go back through the schedules, from the present one, until every logged rate is explained by one of them.
     total: int | None = experiment.training.steps
     found: list[Record] = []
     unexplained = np.ones(len(steps), bool)
     while total is not None:
-        expected = np.asarray(optimizer.schedule(total)(steps - 1))
+        expected = np.asarray(jax.vmap(optimizer.schedule(total))(jnp.asarray(steps - 1)))
         unexplained &= ~np.isclose(rates, expected, rtol=1e-4, atol=1e-6 * optimizer.learning_rate)
         if not unexplained.any():
             break
@@ -102,7 +110,7 @@ def result_conditions(experiment: Experiment, result: Record) -> Conditions:
         "the text": result["text"]["fingerprint"],
         "the targets": (result["tokens"], result["heads"]["tokens"]),
     }
-    for name, kind in users_classes(experiment.model).items():
+    for name, kind in experiment.users_classes().items():
         files = " and ".join(code.file for code in user_code.code_of(kind).values())
         conditions[f"the code of {name} in {files}"] = result["computed_from"]["sources"][name]
     if counts := {each["tokens"] for each in result["extrapolation"] if "tokens" in each}:

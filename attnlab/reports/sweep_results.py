@@ -14,7 +14,6 @@ from attnlab.evaluation.provenance import model_record
 from attnlab.reports.comparability import training_record
 from attnlab.reports.tables import to_json
 from attnlab.storage import user_code
-from attnlab.storage.descriptions import users_classes
 from attnlab.storage.runs import Run, replace_text
 from attnlab.training.experiment import Experiment
 from attnlab.training.metrics_writer import read_metrics
@@ -100,7 +99,7 @@ def _inputs(run: Run, experiment: Experiment, step: int, scoring: Scoring) -> di
         "seed": manifest["training"]["seed"],
         "tokenizer": manifest["tokenizer"]["fingerprint"],
         "base": manifest["start"] and manifest["start"]["fingerprint"],
-        "sources": user_code.digests(users_classes(experiment.model)),  # as they are now, since that code scores
+        "sources": user_code.digests(experiment.users_classes()),  # as the code is now, since that is what scores
     }
 
 
