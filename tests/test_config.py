@@ -32,7 +32,7 @@ def shipped(folder):
         *([name] for name in shipped("") if "lora" not in name),  # test_tuning.py gives that one its model
         *(
             ["configs/gpu.gin", name]
-            for folder in ("attention", "positions", "size", "data")
+            for folder in ("attention", "positions", "size", "data", "losses")
             for name in shipped(folder)
         ),
         *(["configs/encoder.gin", name] for name in shipped("attention") if "mixed" not in name),

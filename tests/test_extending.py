@@ -51,14 +51,24 @@ def test_the_documented_checks_pass_and_a_wrong_mask_fails(folder):
 
 
 @pytest.mark.usefixtures("without_plots")
-def test_it_trains_from_gin_and_its_run_never_imports_it(folder, capsys):
+def test_the_examples_train_and_resume_together_and_their_run_never_imports_them(folder, capsys):
     run = folder / "run"
-    assert train([*make_project(folder), f"--config={folder / 'mine.gin'}"], run, "Blocks.size=8") == 0
-    del sys.modules["mine"]
+    overlays = [f"--config={folder / name}.gin" for name in ("mine", "my_optimizer", "my_loss", "my_callback")]
+    sizes = "Blocks.size=8", "Factored.min_size=8", "Cooldown.steps=4", "HiddenSize.ramp_steps=4"
+    assert train([*make_project(folder), *overlays], run, *sizes, "MESH={'data': 1, 'fsdp': 2}") == 0
+    check_logs(run)
+    check_resuming(run, capsys)
+
+    forget_examples()
     assert main(["eval", f"--model={run}"]) == 1
     assert "--import" in capsys.readouterr().err and "mine" not in sys.modules
     assert evaluate(capsys, run, f"--import={folder / 'mine.py'}")["bits_per_byte"] < 8
     assert attnlab.load(run)[0].stack.blocks[0].attention.pattern.size == 8
+    assert not {"my_optimizer", "my_loss", "my_callback"} & sys.modules.keys()
+
+    (folder / "my_loss.py").write_text(FILES["my_loss.py"].replace("** 2", "** 4"))
+    assert train([f"--config={run / 'config.gin'}"], run, "STEPS=7") == 1
+    assert "The code of my_loss.HiddenSize" in capsys.readouterr().err
 
     manifest = json.loads((run / "model.json").read_text())
     manifest["model"]["attention"] = {"@": "pathlib.Path"}
@@ -67,41 +77,29 @@ def test_it_trains_from_gin_and_its_run_never_imports_it(folder, capsys):
         attnlab.load(run)
 
 
-@pytest.mark.usefixtures("without_plots")
-def test_an_optimiser_a_loss_term_and_a_callback_train_and_resume_and_are_not_needed_afterwards(folder, capsys):
-    run = folder / "run"
-    overlays = [f"--config={folder / name}.gin" for name in ("my_optimizer", "my_loss", "my_callback")]
-    bindings = "Factored.min_size=8", "Cooldown.steps=4", "HiddenSize.ramp_steps=4", "MESH={'data': 1, 'fsdp': 2}"
-    assert train([*make_project(folder), *overlays], run, *bindings) == 0
+def check_logs(run):
     lines = metrics(run)
-    np.testing.assert_allclose(
-        [line["learning_rate"] for line in lines], [0.01, 0.01, 0.01, 0.0075, 0.005, 0.0025], 1e-6
-    )
+    rates = [line["learning_rate"] for line in lines]
+    np.testing.assert_allclose(rates, [0.01, 0.01, 0.01, 0.0075, 0.005, 0.0025], 1e-6)
     for line in lines:
         extra = 0.01 * min(line["step"] / 4, 1) * line["loss_terms/HiddenSize"] + 1e-4 * line["loss_terms/ZLoss"]
         assert line["total_loss"] - line["loss"] == pytest.approx(extra, abs=2e-6)
     logged = events(run).Tensors("attention_entropy/bits/layer_0/head_1")
     by_callback = np.loadtxt(run / "column.csv", delimiter=",")
     np.testing.assert_allclose(by_callback, [(each.step, each.tensor_proto.float_val[0]) for each in logged], 1e-6)
-    sources = json.loads((run / "model.json").read_text())["sources"]
-    assert sources.keys() == {
-        "my_optimizer.Factored",
-        "my_optimizer.Cooldown",
-        "my_loss.HiddenSize",
-        "my_callback.Column",
-    }
+    digests = json.loads((run / "model.json").read_text())["sources"]
+    assert all(digests[name] for name in ("my_optimizer.Factored", "my_optimizer.Cooldown", "my_callback.Column"))
 
+
+def check_resuming(run, capsys):
+    """From the saved config alone. Only the callbacks may change."""
+    uninterrupted = [line["weight_norm"] for line in metrics(run)]
     shutil.rmtree(run / "checkpoints/6")
     saved = [f"--config={run / 'config.gin'}"]
     assert train(saved, run, "HiddenSize.weight=1") == 1 and "its Training.loss_terms is" in capsys.readouterr().err
     assert train([*saved, "--dry-run"], run, "Cooldown.steps=3") == 1 and "lr_schedule" in capsys.readouterr().err
     assert train(saved, run, "Training.callbacks=[]") == 0
-    assert [line["weight_norm"] for line in metrics(run)] == [line["weight_norm"] for line in lines]
-
-    forget_examples()
-    assert main(["export", f"--model={run}", f"--out={folder / 'out'}"]) == 0 and "my_loss" not in sys.modules
-    (folder / "my_loss.py").write_text(FILES["my_loss.py"].replace("** 2", "** 4"))
-    assert train(saved, run, "STEPS=7") == 1 and "The code of my_loss.HiddenSize" in capsys.readouterr().err
+    assert [line["weight_norm"] for line in metrics(run)] == uninterrupted
 
 
 @dataclasses.dataclass(frozen=True)

@@ -183,3 +183,36 @@ class Plain(attnlab.Algorithm):
 
     def build(self, settings, schedule, decay_mask):
         return optax.sgd(0.1)
+
+
+class ThreeHeads(attnlab.Mixer):
+    """It has no weights and no map. Like cuDNN, it gives no largest logit in a training step."""
+
+    def __init__(self, config, *, rngs):
+        pass
+
+    def __call__(self, x, context):
+        q = jnp.stack([x[..., :8]] * 3, axis=2)
+        out, stats = attnlab.attend(q, q, q, attnlab.Causal(), return_stats=True)
+        y = jnp.concatenate([out.mean(axis=2)] * 2, axis=-1)
+        return y, stats if context.per_query_entropy else stats._replace(max_logit=None)
+
+
+@pytest.mark.thorough
+def test_layers_that_differ_in_their_heads_are_each_logged_and_counted(tmp_path):
+    logged = []
+    training = attnlab.Training(steps=2, batch_size=2, log_every=1, validation_tokens=32, mesh={"data": 1})
+    experiment = attnlab.Experiment(
+        attnlab.Model(attention=(attnlab.Causal(), Pointwise, ThreeHeads), layers=3, width=16, heads=2),
+        objective=attnlab.Objective(16, task=attnlab.Copy(4)),
+        training=dataclasses.replace(training, callbacks=[lambda _, scalars: logged.append(scalars)]),
+    )
+    attnlab.train(experiment, tmp_path)
+    first, last = logged
+    assert "attention_entropy/bits/layer_2/head_2" in first and "attention_entropy/bits/layer_0/head_2" not in first
+    assert not any(tag.startswith("attention") and "layer_1" in tag for tag in last)
+    assert first["attention_max_logit/max"] == max(first[f"attention_max_logit/layer_0/head_{head}"] for head in (0, 1))
+    assert "attention_max_logit/layer_2/head_2" in last.keys() - first.keys()
+    weights = 4 * 16 * 16 + 3 * 3 * 16 * 64 + 257 * 16
+    flops_a_token = last["train/model_tflops"] * 1e12 / last["train/tokens_per_second"]
+    assert flops_a_token == pytest.approx(6 * weights + 12 * (2 + 3) * 8 * 17 / 2)

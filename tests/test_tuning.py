@@ -1,8 +1,10 @@
 """Training that starts from a stored model, with and without adapters."""
 
 import dataclasses
+import itertools
 import json
 import shutil
+from unittest import mock
 
 import exported
 import jax
@@ -20,7 +22,9 @@ from attnlab.cli.gin_files import read_flag
 from attnlab.data.tokenizers import ByteTokenizer
 from attnlab.models.build import abstract_model, count_parameters
 from attnlab.models.weights import by_path, weights_of
+from attnlab.storage.hugging_face.pretrained import Pretrained
 from attnlab.storage.runs import Run
+from attnlab.training.base import locate_base
 
 SHORT = "STEPS=4", "SEQ_LEN=32", "LOG_EVERY=1", "MESH={'data': 1}", "Optimizer.warmup_steps=0", "LEARNING_RATE=0.02"
 
@@ -61,10 +65,11 @@ def test_only_adapters_are_trained_and_saved(project, adapted, capsys):
 
 
 @pytest.mark.usefixtures("without_plots")
-def test_it_resumes_exactly_from_its_saved_config(adapted, tmp_path):
+def test_it_resumes_exactly_from_its_saved_config_and_reads_its_base_once(adapted, tmp_path):
     run = shutil.copytree(adapted, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/4")
-    assert train([f"--config={run / 'config.gin'}"], run) == 0
+    with mock.patch.object(Pretrained, "weights", autospec=True, side_effect=Pretrained.weights) as read:
+        assert train([f"--config={run / 'config.gin'}"], run) == 0 and read.call_count == 1
     assert losses(run) == losses(adapted) and Run(run).manifest() == Run(adapted).manifest()
 
 
@@ -89,6 +94,26 @@ def test_a_base_is_known_by_its_weights_wherever_it_lies(project, adapted, tmp_p
     safetensors.numpy.save_file({name: 2 * values for name, values in tensors.items()}, moved / "model.safetensors")
     assert train(flags, run) == 1 and "does not hold those weights" in capsys.readouterr().err
     assert train([*flags, f"--model={base}"], run) == 0
+
+
+def test_a_hub_base_is_pinned_in_the_saved_config_and_known_by_either_name(project, adapted, tmp_path, monkeypatch):
+    commit = "a" * 40
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    shutil.copytree(project[0] / "base", tmp_path / "models--owner--model/snapshots" / commit)
+    main_branch = tmp_path / "models--owner--model/refs/main"
+    main_branch.parent.mkdir()
+    main_branch.write_text(commit)
+    config = Config([*read_configs(["configs/lora.gin"]), read_flag("Training.start_from='owner/model'")])
+    config.experiment()
+    assert f"Training.start_from = 'owner/model@{commit}'" in config.text()
+
+    main_branch.write_text("b" * 40)
+    run = Run(shutil.copytree(adapted, tmp_path / "run"))
+    manifest = run.manifest()
+    for recorded, given in itertools.permutations(["owner/model", f"owner/model@{commit}"]):
+        start = manifest["start"] | {"name": recorded, "revision": commit}
+        run.manifest_file.write_text(json.dumps(manifest | {"start": start}))
+        assert locate_base(given, run, keep_weights=True).revision() == commit
 
 
 def test_a_changed_or_missing_base_is_an_error(adapted, tmp_path):
