@@ -85,6 +85,14 @@ def test_the_loss_and_its_gradient_are_those_of_the_plain_formula(accumulation, 
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5, rtol=1e-5), ours(weights), expected)
 
 
+def test_a_default_weight_that_would_be_ignored_is_refused():
+    class Light(attnlab.ZLoss):
+        weight = 0.5
+
+    with pytest.raises(attnlab.InputError, match="must be a dataclass"):
+        Light()
+
+
 def test_a_weight_opts_in_or_out_of_weight_decay():
     mask = by_path(weight_decay_mask(abstract_model(MODEL)))
     assert {path[-1] for path, is_decayed in mask.items() if is_decayed} == {"embedding", "kernel", "gain"}

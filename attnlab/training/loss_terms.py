@@ -39,8 +39,13 @@ class LossTerm(Plugin):
 
     def __post_init__(self) -> None:
         check_types(self)
+        kind = type(self)
         if not math.isfinite(self.weight):
-            raise InputError(f"{type(self).__name__}.weight must be finite, not {self.weight}.")
+            raise InputError(f"{kind.__name__}.weight must be finite, not {self.weight}.")
+        default = kind.__dataclass_fields__["weight"].default
+        # A plain class attribute would be overwritten, without notice, by the default of the inherited field.
+        if default is not dataclasses.MISSING and kind.weight != default:
+            raise InputError(f"{kind.__name__} must be a dataclass, with `weight: float = {kind.weight}`.")
 
     def __call__(self, inputs: LossInputs) -> Array | tuple[Array, Array]:
         """The term before weighting, in one of three forms.
