@@ -35,7 +35,8 @@ def built_in(name: str) -> type | None:
     """attnlab's own description of that name. Listing a plugin in attnlab/__init__.py is what makes it one."""
     is_public_class = name in attnlab.__all__ and name[0].isupper()
     kind: Any = getattr(attnlab, name) if is_public_class else None
-    return kind if dataclasses.is_dataclass(kind) and (is_plugin(kind) or kind in _NOT_PLUGINS) else None
+    is_description = dataclasses.is_dataclass(kind) and (is_plugin(kind) or kind in _NOT_PLUGINS)
+    return kind if is_description else None
 
 
 def is_plugin(kind: object) -> bool:

@@ -78,7 +78,7 @@ class CompiledStep:
             output, _, _ = read_batch(build_model(model), batch)
             return throughput.visible_pairs(output.stats)
 
-        pairs_in_a_row: Any = count_pairs(self.plan.batch(0, np.arange(1)))
+        pairs_in_a_row = count_pairs(self.plan.batch(0, np.arange(1)))
         state_bytes = sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes)
         )

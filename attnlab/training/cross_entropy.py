@@ -80,7 +80,7 @@ def _sums_and_gradients(
         d_logits = w · (p - one_hot(target)) + p · Σ w_k · f_k'(lse)
     """
 
-    def add_chunk(d_table: Table, chunk: tuple[Array, ...]) -> tuple[Table, tuple[LossSums, Hidden]]:
+    def add_chunk(d_table: Table, chunk: tuple[Array, ...]) -> tuple[Table, Any]:
         chunk_hidden, targets, weights, *penalty_weights = chunk
         chunk_logits = logits(chunk_hidden, table)
         losses, lse = cross_entropy(chunk_logits, targets)

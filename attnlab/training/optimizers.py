@@ -157,8 +157,8 @@ def apply_gradients(
 
 
 def weight_decay_mask(model: nnx.Module) -> Weights:
-    """Whether each weight is decayed. Matrices are, unless made as `nnx.Param(x, weight_decay=False)`; vectors not."""
-    mask = {}
+    """Whether each weight is decayed: as `nnx.Param(x, weight_decay=...)` says, or else if it has several axes."""
+    mask: dict[Any, bool] = {}
     for path, weight in nnx.to_flat_state(nnx.state(model)):
         metadata = weight.get_metadata() if isinstance(weight, nnx.Variable) else {}
         mask[path] = bool(metadata.get("weight_decay", weight.ndim > 1))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import lax
@@ -109,7 +110,7 @@ def train_step(
 
 
 def loss_and_gradients(
-    spec: StepSpec, state: State, batch: Batch, key: PRNGKeyArray, step: Int[Array, ""] | int
+    spec: StepSpec, state: State, batch: Batch, key: PRNGKeyArray, step: Int[Array, ""]
 ) -> tuple[Float[Array, ""], Weights, BatchSums]:
     """The whole batch's training loss and its gradient, however its targets fall among the microbatches."""
     training = spec.experiment.training
@@ -142,8 +143,8 @@ def _accumulate(
     shapes = jax.eval_shape(sums_of, jax.tree.map(lambda x: x[0], inputs))
     batch_counts = None
     if has_extra_losses(shapes):
-        # Those need the whole batch's counts in advance. The compiler removes from this pass all that the counts do
-        # not depend on, which is usually the whole model.
+        # An extra loss is divided by the whole batch's count, which must be known in advance. The compiler removes
+        # from this pass all that the counts do not depend on, which is usually the whole model.
         counts = lax.map(lambda microbatch_and_key: sums_of(microbatch_and_key).counts, inputs)
         batch_counts = jax.tree.map(lambda x: x.sum(), counts)
 
@@ -152,5 +153,6 @@ def _accumulate(
         (own_loss, own_sums), own_gradients = jax.value_and_grad(loss_fn, has_aux=True)(params, *inputs, batch_counts)
         return (loss + own_loss, optax.tree.add(gradients, own_gradients), sums.combine(own_sums)), None
 
-    totals, _ = lax.scan(add_microbatch, (0.0, optax.tree.zeros_like(params), shapes.empty_like()), inputs)
+    zeros = jnp.zeros(()), optax.tree.zeros_like(params), shapes.empty_like()
+    totals, _ = lax.scan(add_microbatch, zeros, inputs)
     return totals

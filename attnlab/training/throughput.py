@@ -22,7 +22,7 @@ class FlopCount:
     matmul_flops: int  # of one row's forward pass, outside attention
     head_widths: Mapping[str, float]  # for each attention layer, the mean of its keys' and its values' width
 
-    def of_step(self, rows: int, pairs: Mapping[str, float]) -> float:
+    def of_step(self, rows: int, pairs: Mapping[str, Float[Array, ""]]) -> float:
         """Three times the forward pass. What is rematerialised does not count. `pairs` is from `visible_pairs`."""
         attention = sum(pair_flops(1, self.head_widths[layer], float(count)) for layer, count in pairs.items())
         return 3 * (rows * self.matmul_flops + attention)
