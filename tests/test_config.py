@@ -153,7 +153,7 @@ def test_other_mistakes_are_found_before_anything_is_written(tmp_path, capsys, f
     ("kind", "settings", "cause"),
     [
         (attnlab.Model, {"positions": "rope"}, "Model.positions must be @Rope()"),
-        (attnlab.Model, {"positions": attnlab.Rope}, "Model.positions must be @Rope()"),
+        (attnlab.Model, {"positions": attnlab.Rope}, "call it: Rope()"),
         (attnlab.Model, {"positions": [attnlab.Rope(), "none"]}, "Model.positions must be"),
         (attnlab.Model, {"positions": {"base": 500}}, "Model.positions must be"),
         (attnlab.Model, {"norm": "rmsnorm"}, "Did you mean rms"),
