@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float
 
 from attnlab.kernels import softmax
 from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
-from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop_like
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop
 from attnlab.kernels.softmax import MASK_VALUE, SoftmaxState, per_row
 
 type Ref = Any
@@ -82,13 +82,17 @@ def forward(problem: KernelInputs, entropy: bool) -> Result:
             ref[...] = value[:, None]
 
     def finish(out: Ref, *sums: Ref) -> Sequence[Array]:
-        normalised, *statistics = softmax.finish(SoftmaxState(*(ref[...][:, 0] for ref in sums)), out[...], split)
+        normalised, *statistics = softmax.finish(
+            SoftmaxState(*(ref[...][:, 0] for ref in sums)), out[...], split, entropy
+        )
         return normalised, *(x[:, None] for x in jax.tree.leaves(statistics))
 
     wide, column = (walk.dim, problem.q.dtype), (1, jnp.float32)
-    out, *columns = walk.run(visit, [wide] + [column] * (2 + split), [walk.dim, 1, 1, 1], begin=begin, finish=finish)
-    return Result.of_leaves(
-        crop_like(out.swapaxes(1, 2), problem.q), [x[..., : problem.q.shape[1], 0] for x in columns]
+    out, *columns = walk.run(
+        visit, [wide] + [column] * (2 + split + entropy), [walk.dim, 1, 1, 1], begin=begin, finish=finish
+    )
+    return Result.of_statistics(
+        crop(out.swapaxes(1, 2), problem.q.shape), [x[..., : problem.q.shape[1], 0] for x in columns], split
     )
 
 
@@ -109,7 +113,7 @@ def backward(problem: KernelInputs, upstream: Cotangents) -> Gradients:
     [dq] = by_query.run(add_dq, [wide], [by_query.dim], extra)
     dk, dv = by_key.run(add_dk_and_dv, [wide] * 2, [by_key.dim] * 2, extra)
     return Gradients(
-        *(crop_like(x.swapaxes(1, 2), like) for x, like in ((dq, problem.q), (dk, problem.k), (dv, problem.v)))
+        *(crop(x.swapaxes(1, 2), like.shape) for x, like in ((dq, problem.q), (dk, problem.k), (dv, problem.v)))
     )
 
 

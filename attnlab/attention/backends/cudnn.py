@@ -49,6 +49,8 @@ class CuDnn(KernelBackend):
             return f"serves heads whose width is a multiple of 8 up to {max_head_dim}, not {head_dim}"
         if not call.scoring.is_plain:
             return "serves no score_mod, no bias, and only a positive scale"
+        if call.scoring.dropout is not None or call.v.shape[3] != head_dim:
+            return "serves no dropout and no separate value width"
         if call.mask is None:
             return "serves Full, and in self-attention Causal and a causal Window without sinks"
         if (split := Split.of(call)) and split.queries:

@@ -51,6 +51,8 @@ class FusedBackend(KernelBackend):
             return "does not serve TopK"
         if call.scoring.bias is not None:
             return "does not serve bias"
+        if call.scoring.mask is not None or call.scoring.dropout is not None or call.v.shape[3] != head_dim:
+            return "serves no mask, no dropout and no separate value width"
         return _size_reason(call) or self._score_mod_reason(call.scoring, device)
 
     def _score_mod_reason(self, scoring: Scoring, device: Device) -> str | None:
@@ -89,7 +91,7 @@ def _lowering_reason(backend: FusedBackend, device: Device, scoring: Scoring) ->
 
     def both_passes(x: jax.Array, indices: jax.Array) -> tuple:
         problem = KernelInputs(x, x, x, indices, indices, indices, indices, scoring)
-        out, lse, _ = backend.span_kernel().forward(problem, entropy=False)
+        out, lse, *_ = backend.span_kernel().forward(problem, entropy=False)
         return backend.span_kernel().backward(problem, Cotangents(out, lse.rounded, lse.rounded))
 
     def lower() -> None:

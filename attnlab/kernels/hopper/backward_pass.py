@@ -20,7 +20,7 @@ from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place
 from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
 from attnlab.kernels.hopper.tuning import Tuning
-from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, crop_like
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, crop
 from attnlab.kernels.scoring import Scoring
 from attnlab.kernels.softmax import LOG2_E, MASK_VALUE
 
@@ -48,7 +48,7 @@ def backward(problem: KernelInputs, upstream: Cotangents, tuning: Tuning) -> Gra
     (batch, keys, kv_heads, dim), dtype = padded.k.shape, padded.k.dtype
     visits = query_blocks(padded.start, padded.end, keys, TILE, BLOCK)
     inputs = Inputs.of(padded, layouts.visit_table(visits, padded.q.shape[1] // BLOCK))
-    dq_sum = jax.new_ref(upstream.zeros(padded.q.shape))
+    dq_sum = jax.new_ref(upstream.accumulator(padded.q.shape))
 
     def kernel(inputs: Inputs, upstream: Cotangents, dk: Ref, dv: Ref, *buffers: Ref) -> None:
         place, scratch = inputs.place(lax.axis_index("head"), kv_heads, lax.axis_index("tile")), Scratch(*buffers)
@@ -81,7 +81,7 @@ def backward(problem: KernelInputs, upstream: Cotangents, tuning: Tuning) -> Gra
         compiler_params=layouts.COMPILER_PARAMS,
     )(inputs, upstream.padded(BLOCK, layouts.DIM_MULTIPLE))
     dq = (jax.freeze(dq_sum) * problem.scoring.scale).astype(dtype)
-    return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
+    return Gradients(crop(dq, problem.q.shape), crop(dk, problem.k.shape), crop(dv, problem.v.shape))
 
 
 def _steps(inputs: Inputs, place: Place) -> Array:

@@ -16,7 +16,7 @@ from attnlab.kernels.hopper import layouts
 from attnlab.kernels.hopper.inputs import Inputs, Place
 from attnlab.kernels.hopper.layouts import MATRIX, PER_COLUMN, PER_ROW, ROWS, TILE, WORKERS, Ref, along
 from attnlab.kernels.hopper.tuning import Tuning
-from attnlab.kernels.interface import KernelInputs, Result, crop_like
+from attnlab.kernels.interface import KernelInputs, Result, crop
 from attnlab.kernels.scoring import Scoring
 from attnlab.kernels.softmax import LOG2_E, MASK_VALUE, SoftmaxState
 
@@ -40,7 +40,7 @@ def forward(problem: KernelInputs, entropy: bool, tuning: Tuning) -> Result:
     (batch, queries, heads, dim), dtype = padded.q.shape, padded.q.dtype
     visits = key_blocks(padded.start, padded.end, TILE, size)
     inputs = Inputs.of(padded, layouts.visit_table(visits, padded.k.shape[1] // size))
-    statistics = 2 if problem.scoring.is_plain else 3  # the log-sum-exp, which may be split, and the entropy
+    statistics = Result.count_statistics(not problem.scoring.is_plain, entropy)
 
     def kernel(inputs: Inputs, *refs: Ref) -> None:
         outputs, buffers = refs[: 1 + statistics], refs[1 + statistics :]
@@ -76,7 +76,9 @@ def forward(problem: KernelInputs, entropy: bool, tuning: Tuning) -> Result:
         thread_name="worker",
         compiler_params=layouts.COMPILER_PARAMS,
     )(inputs)
-    return Result.of_leaves(crop_like(out, problem.q), [x[..., : problem.q.shape[1]] for x in rows])
+    return Result.of_statistics(
+        crop(out, problem.q.shape), [x[..., : problem.q.shape[1]] for x in rows], not problem.scoring.is_plain
+    )
 
 
 def _load(inputs: Inputs, scratch: Scratch, place: Place) -> None:
@@ -180,7 +182,7 @@ def _compute(
         return total, sums
 
     out, sums = pl.run_scoped(accumulate, plgpu.ACC(q.shape, jnp.float32))
-    out, *statistics = softmax.finish(sums, out, split=not scoring.is_plain)
+    out, *statistics = softmax.finish(sums, out, split=not scoring.is_plain, with_stats=entropy)
     for index, values in enumerate(jax.tree.leaves(statistics)):
         scratch.statistics[worker, index] = values
     q[...] = out.astype(dtype)

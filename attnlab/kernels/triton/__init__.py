@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from attnlab.kernels import softmax
 from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
-from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop_like
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop
 from attnlab.kernels.scoring import ScoreMod
 from attnlab.kernels.softmax import SoftmaxState
 from attnlab.kernels.triton import programs
@@ -46,7 +46,7 @@ class Triton:
             return jax.tree.leaves(softmax.step(SoftmaxState(peak, total, moment), scores, 1.0, entropy))
 
         def finish(peak: Array, total: Array, moment: Array, out: Array) -> tuple:
-            return softmax.finish(SoftmaxState(peak, total, moment), out, split)
+            return softmax.finish(SoftmaxState(peak, total, moment), out, split, entropy)
 
         split = not problem.scoring.is_plain
         tiles = Tiles.choose(problem, forward=True)
@@ -57,9 +57,11 @@ class Triton:
             "FINISH": translate(finish, *[_VECTOR] * 3, _MATRIX),
         }
         visits = key_blocks(padded.start, padded.end, tiles.tile, tiles.block)
-        outputs = [padded.q, per_query.update(shape=(1 + split, *per_query.shape)), per_query]
+        outputs = [padded.q, per_query.update(shape=(1 + split + entropy, *per_query.shape)), per_query]
         out, lse, bits = self._launch(programs.forward, padded, tiles, visits, (), outputs, functions)
-        return Result.of_leaves(crop_like(out, problem.q), [x[..., : problem.q.shape[1]] for x in (*lse, bits)])
+        return Result.of_statistics(
+            crop(out, problem.q.shape), [x[..., : problem.q.shape[1]] for x in (*lse, bits)], split
+        )
 
     def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
         tile, block, _ = tiles = Tiles.choose(problem, forward=False)
@@ -72,7 +74,7 @@ class Triton:
         by_key = query_blocks(padded.start, padded.end, padded.k.shape[1], tile, block)
         [dq] = self._launch(programs.backward_queries, padded, tiles, by_query, extra, [padded.q], functions)
         dk, dv = self._launch(programs.backward_keys, padded, tiles, by_key, extra, [padded.k, padded.v], functions)
-        return Gradients(crop_like(dq, problem.q), crop_like(dk, problem.k), crop_like(dv, problem.v))
+        return Gradients(crop(dq, problem.q.shape), crop(dk, problem.k.shape), crop(dv, problem.v.shape))
 
     def _launch(
         self,

@@ -1,0 +1,38 @@
+"""Walks a jaxpr. A score_mod is evaluated this way, and the Triton kernel's functions are written out this way."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from jax.extend import core
+
+
+def interpret[Value](
+    jaxpr: Any,
+    arguments: Sequence[Value],
+    on_literal: Callable[[Any], Value],
+    on_equation: Callable[[Any, list[Value]], Sequence[Value]],
+    inlined: Collection[str] = ("jit",),
+) -> list[Value]:
+    """The outputs of a jaxpr, under an interpretation that the two functions give.
+
+    Args:
+        arguments: a value for each of the jaxpr's constants, and then for each of its inputs.
+        on_literal: gives the value of a literal.
+        on_equation: gives an equation's results, from the equation and the values of its inputs.
+        inlined: the primitives that only call another jaxpr, which is then walked in their place.
+    """
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Value]:
+        return [on_literal(atom) if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        inputs = read(equation.invars)
+        results: Sequence[Value]
+        if equation.primitive.name in inlined:
+            called: Any = next(core.jaxprs_in_params(equation.params))
+            results = interpret(called, [*called.consts, *inputs], on_literal, on_equation, inlined)
+        else:
+            results = on_equation(equation, inputs)
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
