@@ -7,6 +7,7 @@ from typing import Any
 _MODULES = {
     "attention.attend": ("attend", "attention_weights", "Stats"),
     "attention.documents": ("Queries",),
+    "attention.flax_adapter": ("flax_attention_fn",),
     "attention.parts": ("Part", "Memory"),
     "attention.patterns": ("Pattern", "Full", "Causal", "Window", "Strided", "Dilated", "Prefix", "TopK"),
     "kernels.scoring": ("RelativeBias",),

@@ -189,7 +189,7 @@ def test_blocks_visited_follow_the_keys_seen(pattern, blocks_of):
     def visited(length):
         x = jnp.zeros((1, length, 1, 1))
         call = prepare(x, x, x, pattern)
-        problems = [Folding(call, part).problem() for part in call.parts]
+        problems = [Folding(call, part).kernel_inputs() for part in call.parts]
         return sum((v.last - v.first).sum() for v in (blocks.key_blocks(p.start, p.end, 128, 128) for p in problems))
 
     assert [visited(128 * tiles) for tiles in (128, 512)] == [blocks_of(128), blocks_of(512)]
@@ -320,6 +320,7 @@ def test_a_pattern_that_builds_on_top_k_still_chooses():
 
 
 X = np.zeros((1, 4, 2, 8), np.float32)
+WITH_A_MEMORY = Spans(lambda i: [Part(0, i, memory=attnlab.Memory(X, X, i))])
 
 
 @pytest.mark.parametrize(
@@ -357,7 +358,17 @@ def test_a_broken_promise_gives_nan_where_the_documents_are_traced():
         ((X, X, X, Causal()), {"bias": np.ones((3, 4))}, "does not broadcast"),
         ((X, X, X, Causal()), {"bias": np.ones((4, 4), bool)}, "floating-point"),
         ((X, X, X, Causal()), {"backend": "pallas"}, "pallas backend needs"),
-        ((X, X, X, Causal()), {"mask": np.ones((4, 4), bool)}, "no option 'mask'. Give padding"),
+        ((X, X, X, Causal()), {"is_causal": True}, "no option 'is_causal'. Give padding"),
+        ((X, X, X, Causal()), {"attn_mask": np.ones((4, 4), bool)}, "Did you mean mask"),
+        ((X, X, X, Causal()), {"mask": np.ones((4, 4))}, "mask must be boolean"),
+        ((X, X, X, Causal()), {"mask": np.ones((3, 4), bool)}, "does not broadcast"),
+        ((X, X, X, WITH_A_MEMORY), {"mask": np.ones((4, 4), bool)}, "A mask cannot cover"),
+        ((X, X, X[..., :3], WITH_A_MEMORY), {}, "values as wide as v"),
+        ((X, X, X[:, :3], Causal()), {}, "Expected q"),
+        ((X, X, X, Causal()), {"sink_logits": np.ones(3)}, "sink_logits must be"),
+        ((X, X, X, Causal()), {"dropout_rate": 0.1}, "needs a dropout_key"),
+        ((X, X, X, Causal()), {"dropout_rate": 1.0}, "less than 1"),
+        ((X, X, X, Causal()), {"dropout_rate": 0.1, "dropout_key": 7}, "one random key"),
         ((X, X, X, Causal()), {"segment_id": np.ones((1, 4), int)}, "Did you mean segment_ids"),
         ((X, X, X, Causal()), {"scale": np.ones(2)}, "scale must be one finite number"),
         ((X, X, X, Causal()), {"scale": np.nan}, "scale must be one finite number"),

@@ -213,7 +213,7 @@ def test_the_decoding_kernel_has_them_too():
     def loss(q, k):
         positions = jnp.arange(16)[None]
         keys = k.swapaxes(1, 2), V.swapaxes(1, 2)
-        out, lse, entropy = one_query.attend(
+        out, lse, entropy, _ = one_query.attend(
             q, *keys, seen, positions[:, :1], positions, Scoring(None, None, 0.5, 1), 5
         )
         return (out * D_OUT[:, :1]).sum() + (entropy * d_statistics["entropy"] + lse * d_statistics["lse"]).sum()

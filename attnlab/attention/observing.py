@@ -1,4 +1,4 @@
-"""Reductions over attention weights, a block at a time, in memory linear in the length."""
+"""Reductions over the attention weights, a block at a time, in memory linear in the length."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,60 +16,71 @@ from attnlab.kernels.interface import Lse
 from attnlab.kernels.softmax import in_base_two, log_weights
 from attnlab.kernels.tiling import Bundle, Indices, Sizes, Tiling
 
-type Visit = Callable[[Float[Array, "tiles share tile size"], Float[Array, "tiles share tile keys"], Indices], Array]
-"""(each query's vector so far, a block of its weights, where they lie) -> its new vector."""
+type Vectors = Float[Array, "tiles q_heads block_q size"]
+type Weights = Float[Array, "tiles q_heads block_q keys"]
+type Visit = Callable[[Vectors, Weights, Indices], Vectors]
+"""(each query's vector so far, a block of its weights, where those lie) -> its new vector."""
 
 
 def reduce_weights(
-    call: AttentionInputs, lse: Lse, visit: Visit, size: int, by_row: bool = False
+    inputs: AttentionInputs, lse: Lse, visit: Visit, size: int, by_row: bool = False
 ) -> list[Float[Array, "batch heads queries size"]]:
-    """For each of the call's parts, a vector for each query, which starts as zeros. Unseen keys may come, at weight 0.
+    """Folds each query's weights into a vector, and returns these vectors for each part.
 
-    `lse` is `Stats.exact_lse`. With `by_row`, a part's own keys are told by their rows in its memory, since several may
-    share a position.
+    The weights are those before dropout. With a learned sink they sum to less than 1, since the sink has the rest.
+
+    Args:
+        lse: `Stats.exact_lse` of attention on these inputs.
+        visit: takes in one block of weights. A block may include keys that the query does not see, at weight 0.
+        size: the length of each vector, which starts as zeros.
+        by_row: identify the keys of a `Memory` by their rows and not by their positions, which several may share.
     """
-    return [_reduce_part(Folding(call, part), lse, visit, size, by_row) for part in call.parts]
+    return [_reduce_part(inputs, part, lse, visit, size, by_row) for part in inputs.parts]
 
 
-def histogram(
-    weights: Float[Array, "tiles share tile keys"], bins: Int[Array, "#tiles #share #tile keys"], size: int
-) -> Array:
+def histogram(weights: Weights, bins: Int[Array, "#tiles #q_heads #block_q keys"], size: int) -> Vectors:
     """Each query's weights, summed by bin. Bins outside [0, size) are dropped."""
-    if bins.shape[1] == 1:  # the heads share their bins, so that a product is cheaper than a scatter
-        return jnp.einsum("rsqk,rqkn->rsqn", weights, bins[:, 0, ..., None] == jnp.arange(size), precision="highest")
-    index = jnp.ogrid[tuple(map(slice, weights.shape))][:3]
-    totals = jnp.zeros((*weights.shape[:3], size))
-    return totals.at[*index, bins].add(weights, mode="drop", wrap_negative_indices=False)
+    if bins.shape[1] == 1:  # The heads share their bins, so a matrix product is cheaper than a scatter.
+        one_hot = bins[:, 0, ..., None] == jnp.arange(size)
+        return jnp.einsum("thqk,tqkn->thqn", weights, one_hot, precision="highest")
+    tile, head, query, _ = jnp.indices(weights.shape, sparse=True)
+    totals = jnp.zeros((*weights.shape[:-1], size))
+    return totals.at[tile, head, query, bins].add(weights, mode="drop", wrap_negative_indices=False)
 
 
-def _at_true_places(part: Part, by_row: bool) -> Part:
-    """The part whose positions a visitor is told. Sinks are scored from within the cache, but they lie in the text."""
+def _with_shown_positions(part: Part, by_row: bool) -> Part:
+    """The part with the positions that `visit` receives. Sinks are scored within the cache, but shown in the text."""
     memory = part.memory
     if by_row and memory:
-        memory = memory._replace(positions=jnp.indices(memory.positions.shape)[1])
+        _, rows = jnp.indices(memory.positions.shape)
+        memory = memory._replace(positions=rows)
     return dataclasses.replace(part, memory=memory, viewpoint=None)
 
 
-def _reduce_part(folding: Folding, lse: Lse, visit: Visit, size: int, by_row: bool) -> Array:
-    problem, keep = folding.problem(), folding.call.top_k
-    selection = None if keep is None else top_k.Selection(problem, keep)
-    tiling = Tiling(problem, Sizes.choose(problem)) if selection is None else selection.tiling
-    zeros = jnp.zeros((tiling.sizes.tiles, tiling.share, tiling.sizes.tile, size))
-    numbering = Tiling(Folding(folding.call, _at_true_places(folding.part, by_row)).problem(), tiling.sizes)
+def _reduce_part(inputs: AttentionInputs, part: Part, lse: Lse, visit: Visit, size: int, by_row: bool) -> Array:
+    folding = Folding(inputs, part)
+    kernel_inputs = folding.kernel_inputs()
+    selection = None if inputs.top_k is None else top_k.Selection(kernel_inputs, inputs.top_k)
+    tiling = Tiling(kernel_inputs, Sizes.choose(kernel_inputs)) if selection is None else selection.tiling
+    shown = Tiling(Folding(inputs, _with_shown_positions(part, by_row)).kernel_inputs(), tiling.sizes)
+    zeros = jnp.zeros((tiling.sizes.tiles, tiling.q_heads_per_kv_head, tiling.sizes.block_q, size))
 
-    def reduce_bundle(inputs: tuple[Bundle, Array, Lse, Array]) -> Array:
-        bundle, true_positions, lse, chosen = inputs
+    def reduce_bundle(bundled: tuple[Bundle, Array, Lse, Array]) -> Vectors:
+        bundle, shown_positions, lse, chosen = bundled
+        if selection is not None:  # A query's chosen keys are all one block.
+            scores, indices = selection.scores(bundle, chosen)
+            weights = jnp.exp2(log_weights(in_base_two(scores), lse))
+            return visit(zeros, tiling.split_heads(weights), indices)
 
-        def visit_block(step: Array, vectors: Array) -> Array:
-            weights = tiling.split_heads(xla.weights(tiling, bundle, step, lse))
-            return visit(vectors, weights, numbering.indices(bundle._replace(positions=true_positions), step))
+        def visit_block(step: Array, vectors: Vectors) -> Vectors:
+            weights = xla.weights(tiling, bundle, step, lse)
+            indices = shown.indices(bundle._replace(positions=shown_positions), step)
+            return visit(vectors, tiling.split_heads(weights), indices)
 
-        if selection is None:
-            return lax.fori_loop(0, bundle.steps, visit_block, zeros)
-        scores, where = selection.scores(bundle, chosen)
-        return visit(zeros, tiling.split_heads(jnp.exp2(log_weights(in_base_two(scores), lse))), where)
+        return lax.fori_loop(0, bundle.steps, visit_block, zeros)
 
-    lse = jax.tree.map(lambda x: tiling.bundle_per_query(folding.per_query(x)), lse)
-    inputs = tiling.bundles, numbering.bundles.positions, lse, selection and selection.chosen
-    vectors = lax.map(reduce_bundle, inputs)
-    return folding.unfold_queries(tiling.unbundle(vectors.reshape(*vectors.shape[:2], -1, size))).swapaxes(1, 2)
+    bundled_lse = jax.tree.map(lambda x: tiling.bundle_per_query(folding.fold_per_query(x)), lse)
+    chosen = None if selection is None else selection.chosen
+    vectors = lax.map(reduce_bundle, (tiling.bundles, shown.bundles.positions, bundled_lse, chosen))
+    by_tile_row = lax.collapse(vectors, 2, 4)
+    return folding.unfold_queries(tiling.unbundle(by_tile_row)).swapaxes(1, 2)

@@ -1,4 +1,4 @@
-"""Which keys each query sees."""
+"""The patterns, each of which says which keys a query sees."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,17 +7,19 @@ from typing import Protocol, runtime_checkable
 import jax.numpy as jnp
 
 from attnlab.attention.documents import Queries
-from attnlab.attention.parts import Part
+from attnlab.attention.parts import Part, StandardMask
 from attnlab.checking import check_types
 from attnlab.errors import InputError, require_at_least
 
-MAX_LENGTH = 2**30  # sums of two positions stay inside int32
+MAX_LENGTH = 2**30  # so that the sum of two positions fits in an int32
 
 
 @runtime_checkable
 class Pattern(Protocol):
+    """Any object with this method is a pattern."""
+
     def parts(self, queries: Queries) -> Sequence[Part]:
-        """The ranges of keys that each query sees. No key may lie in two of them."""
+        """The spans of keys that each query sees. No key may lie in two of them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Full:
     """Every key of the document."""
 
     def parts(self, queries: Queries) -> Sequence[Part]:
-        return [Part(queries.document_start, queries.document_end)]
+        document = Part(queries.document_start, queries.document_end)
+        return [document.marked_as(StandardMask(causal=False), queries)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Causal:
     """The query's own key and all before it."""
 
     def parts(self, queries: Queries) -> Sequence[Part]:
-        return [Part(queries.document_start, queries.position + 1)]
+        so_far = Part(queries.document_start, queries.position + 1)
+        return [so_far.marked_as(StandardMask(causal=True), queries)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +55,19 @@ class Window:
 
     def parts(self, queries: Queries) -> Sequence[Part]:
         window = _neighbours(queries, self.size, self.causal)
+        if self.causal:
+            window = window.marked_as(StandardMask(causal=True, window=int(self.size)), queries)
         if not self.sinks:
             return [window]
-        first = queries.document_start
-        end = jnp.minimum(first + self.sinks, window.start)
-        in_a_full_cache = self.sinks + self.size - 1  # the query's position, once tokens are being evicted
-        # A document's first `size` queries find the sinks in their window, which keeps two documents' spans apart.
-        sinks = Part(first, end, reach=self.sinks, opening=True, same_start=self.size, max_position=in_a_full_cache)
+        sinks = Part(
+            start=queries.document_start,
+            end=jnp.minimum(queries.document_start + self.sinks, window.start),
+            reach=self.sinks,
+            opening=True,
+            # A document's first `size` queries have the sinks in their window, so this part is empty for them.
+            same_start=self.size,
+            max_position=self.sinks + self.size - 1,  # the last place of a full cache
+        )
         return [window, sinks]
 
 
@@ -75,7 +85,10 @@ class Strided:
     def parts(self, queries: Queries) -> Sequence[Part]:
         near = _neighbours(queries, self.stride, self.causal)
         before = Part(queries.document_start, near.start, self.stride)
-        return [near, before] if self.causal else [near, before, Part(near.end, queries.document_end, self.stride)]
+        if self.causal:
+            return [near, before]
+        after = Part(near.end, queries.document_end, self.stride)
+        return [near, before, after]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,8 +118,8 @@ class Prefix:
         require_at_least(0, self, "length")
 
     def parts(self, queries: Queries) -> Sequence[Part]:
-        first = queries.document_start
-        return [Part(first, jnp.maximum(queries.position + 1, first + min(self.length, MAX_LENGTH)))]
+        prefix_end = queries.document_start + min(self.length, MAX_LENGTH)
+        return [Part(queries.document_start, jnp.maximum(queries.position + 1, prefix_end))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,10 +139,22 @@ class TopK:
         return [Part(queries.document_start, end, top_k=self.k)]
 
 
+def top_k_of(pattern: Pattern, parts: Sequence[Part]) -> int | None:
+    """How many keys each query chooses from the pattern's `parts`, or None if it attends to them all.
+
+    A subclass of `TopK` chooses its `k` best from whatever span it returns.
+    """
+    if isinstance(pattern, TopK):
+        return pattern.k
+    return next((part.top_k for part in parts if part.top_k), None)
+
+
 def _neighbours(queries: Queries, size: int, causal: bool, step: int = 1) -> Part:
-    distance = min((size - 1) * step, MAX_LENGTH - 1)
-    ahead, reach = (0, size) if causal else (distance, 2 * size - 1)
-    return Part(queries.position - distance, queries.position + ahead + 1, step, reach, within=(distance, ahead))
+    """The query's own key, and `size - 1` keys `step` apart before it. If not causal, as many after it too."""
+    before = min((size - 1) * step, MAX_LENGTH - 1)
+    after = 0 if causal else before
+    reach = size if causal else 2 * size - 1
+    return Part(queries.position - before, queries.position + after + 1, step, reach, within=(before, after))
 
 
 def _check_counts(pattern: Pattern, *fields: str, least: int = 1) -> None:

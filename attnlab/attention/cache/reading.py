@@ -1,4 +1,4 @@
-"""Attention over stored rows: by the fused kernels for many queries, and in place for one."""
+"""Attention over a cache's rows: by the usual kernels for many queries, and in place for one."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,54 +8,57 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from attnlab.attention import selection
-from attnlab.attention.attend import run_attention
 from attnlab.attention.backends import BackendName
 from attnlab.attention.cache.rows import KVBuffer
 from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Memory, Part
+from attnlab.attention.running import run_attention
 from attnlab.kernels import one_query, softmax
 from attnlab.kernels.interface import Result
 
 
 class KVView(NamedTuple):
-    """The rows in which a part finds its keys.
+    """The rows of a cache in which one part finds its keys.
 
-    For more than one query the indices must be consecutive, and begin at a multiple of the part's step.
+    Attributes:
+        indices: the key that each row holds, as the part's spans count keys. For more than one query they must be
+            consecutive, and begin at a multiple of the part's step.
     """
 
     part: Part
     rows: KVBuffer
-    indices: Int[Array, "#batch rows"]  # as the part's span counts
+    indices: Int[Array, "#batch rows"]
 
     @classmethod
     def of_memory(cls, part: Part) -> "KVView":
+        """The view of a part that brings its own keys."""
         assert part.memory is not None
-        return cls(part, KVBuffer.of(part.memory.k, part.memory.v, fp8=False), jnp.arange(part.memory.k.shape[1])[None])
+        rows = KVBuffer.of(part.memory.k, part.memory.v, fp8=False)
+        return cls(part, rows, jnp.arange(rows.size)[None])
 
     @property
     def positions(self) -> Int[Array, "batch rows"]:
+        """The key positions that the scoring receives."""
         positions = self.part.memory.positions if self.part.memory else self.indices
         return jnp.broadcast_to(positions, (len(self.rows.k), self.rows.size))
 
 
-def attend(call: AttentionInputs, stretches: Sequence[KVView], backend: BackendName) -> Result:
-    """`call` gives the queries and the scoring. Its own keys and parts are not read."""
-    if call.q.shape[1] == 1:
-        return softmax.merge([_attend_one(call, stretch) for stretch in stretches])
-    call = dataclasses.replace(call, parts=tuple(_as_memory(stretch, call) for stretch in stretches))
-    out, stats = run_attention(call, selection.choose(backend, call), True)
-    return Result(out, stats.exact_lse, stats.entropy)
+def attend(inputs: AttentionInputs, views: Sequence[KVView], backend: BackendName) -> Result:
+    """Attention to the keys in `views`. Of `inputs` it reads the queries and the scoring, but no keys and no parts."""
+    if inputs.q.shape[1] == 1:
+        return softmax.merge([_attend_one_query(inputs, view) for view in views])
+    inputs = dataclasses.replace(inputs, parts=tuple(_as_part_with_memory(view, inputs) for view in views))
+    out, stats = run_attention(inputs, selection.choose(backend, inputs), True)
+    return Result(out, stats.exact_lse, stats.entropy, stats.max_logit)
 
 
-def _attend_one(call: AttentionInputs, stretch: KVView) -> Result:
-    (part, rows, indices), position = stretch, call.queries.position
-    seen = (indices >= part.start) & (indices < part.end) & ((position - indices) % part.step == 0)
-    q, scored_at, scoring = call.queries_and_scoring(part)
-    return one_query.attend(q, *rows.values(q.dtype), seen, scored_at, stretch.positions, scoring, call.top_k)
+def _attend_one_query(inputs: AttentionInputs, view: KVView) -> Result:
+    q, query_position, scoring = inputs.queries_and_scoring(view.part)
+    k, v = view.rows.values(q.dtype)
+    mask = view.part.dense_mask(inputs.queries.position, view.indices[:, None]).squeeze(axis=1)
+    return one_query.attend(q, k, v, mask, query_position, view.positions, scoring, inputs.top_k)
 
 
-def _as_memory(stretch: KVView, call: AttentionInputs) -> Part:
-    part, rows, indices = stretch
-    k, v = (x.swapaxes(1, 2) for x in rows.values(call.q.dtype))
-    start, end = (jnp.clip(bound - indices[:, :1], 0, rows.size) for bound in (part.start, part.end))
-    return dataclasses.replace(part, start=start, end=end, memory=Memory(k, v, stretch.positions))
+def _as_part_with_memory(view: KVView, inputs: AttentionInputs) -> Part:
+    k, v = (x.swapaxes(1, 2) for x in view.rows.values(inputs.q.dtype))
+    return view.part.on_memory(Memory(k, v, view.positions), first_key=view.indices[:, :1])

@@ -1,1 +1,1 @@
-"""Context parallelism: each device holds a stretch of every sequence, and fetches the keys that its queries see."""
+"""Context parallelism: each device holds a shard of every sequence, and fetches the keys that its queries see."""
