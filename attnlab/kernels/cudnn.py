@@ -5,7 +5,7 @@ the log-sum-exp to the output's type, which is too coarse for entropy.
 """
 
 import dataclasses
-import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,42 +17,49 @@ from jaxtyping import Array, Bool, Float, Int
 from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInputs, Result
 from attnlab.kernels.softmax import FLOOR, LOG2_E
 
-SAMPLED_QUERIES = 128  # of each row, on which the estimate of entropy is held against the exact value
-TOLERATED_BITS = 0.005  # of error in a head's mean entropy over that sample
-_WEIGHTLESS = 1e4  # a log-sum-exp under which every weight is zero
+SAMPLED_QUERIES = 128  # in each row. On these, the estimate of the entropy is compared with the exact value
+TOLERATED_BITS = 0.005  # the most by which a head's mean entropy over that sample may be wrong
+_WEIGHTLESS = 1e4  # a log-sum-exp so large that every weight recomputed from it is zero
 
 type PerQuery = Float[Array, "batch heads queries"]
+type Output = Float[Array, "batch queries heads value_dim"]
 
 
 class Segments:
-    """Each row cut into its documents and its runs of padding. Together they cover it, so cuDNN writes every token."""
+    """Each row cut into its documents and its runs of padding, as the spans show them.
 
-    def __init__(self, problem: KernelInputs, max_segments: int) -> None:
-        self.max_segments = max_segments  # that cuDNN's packed layout has room for, in each row
-        start, end = problem.start[:, 0], problem.end[:, 0]
-        self.real: Bool[Array, "batch queries"] = end > start
-        follows_real = jnp.pad(self.real[:, :-1], ((0, 0), (1, 0)), constant_values=True)
-        self.opens = jnp.where(self.real, start == jnp.arange(start.shape[1]), follows_real)
-        self.counts: Int[Array, "batch"] = self.opens.sum(axis=1)
+    Padding has segments too, since cuDNN leaves a token that lies in no segment unwritten.
+    """
+
+    def __init__(self, inputs: KernelInputs, max_segments: int) -> None:
+        self.max_segments = max_segments  # how many cuDNN's packed layout holds in each row
+        start, end = inputs.start[:, 0], inputs.end[:, 0]
+        self.is_real: Bool[Array, "batch queries"] = end > start
+        follows_real = jnp.pad(self.is_real[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+        opens_document = start == jnp.arange(start.shape[1])
+        self.opens_segment = jnp.where(self.is_real, opens_document, follows_real)
+        self.counts: Int[Array, "batch"] = self.opens_segment.sum(axis=1)
 
     def layout(self) -> tuple[Int[Array, "batch max_segments"], Int[Array, "batch max_segments+1"]]:
-        """The lengths and the offsets, each filled up with -1."""
-        length = self.opens.shape[1]
-        earlier = jnp.cumsum(self.opens, axis=1)[..., None] <= jnp.arange(self.max_segments + 1)
-        offsets = earlier.sum(axis=1, dtype=jnp.int32)
-        used = offsets < length
-        return jnp.where(used[:, :-1], jnp.diff(offsets), -1), jnp.where(used, offsets, -1)
+        """The segments' lengths and offsets, as cuDNN takes them. Unused entries are -1."""
+        length = self.opens_segment.shape[1]
+        is_before_segment = jnp.cumsum(self.opens_segment, axis=1)[..., None] <= jnp.arange(self.max_segments + 1)
+        offsets = is_before_segment.sum(axis=1, dtype=jnp.int32)
+        is_used = offsets < length
+        return jnp.where(is_used[:, :-1], jnp.diff(offsets), -1), jnp.where(is_used, offsets, -1)
 
-    def index(self) -> tuple[Int[Array, "batch queries"], Int[Array, "batch queries"]]:
+    def lse_index(self) -> tuple[Int[Array, "batch queries"], Int[Array, "batch queries"]]:
         """Where cuDNN keeps a token's log-sum-exp: its segment, counted through the batch, and its place in that."""
-        position = jnp.arange(self.opens.shape[1])
-        segment = (jnp.cumsum(self.counts) - self.counts)[:, None] + jnp.cumsum(self.opens, axis=1) - 1
-        return segment, position - lax.cummax(jnp.where(self.opens, position, 0), axis=1)
+        position = jnp.arange(self.opens_segment.shape[1])
+        in_earlier_rows = jnp.cumsum(self.counts) - self.counts
+        segment = in_earlier_rows[:, None] + jnp.cumsum(self.opens_segment, axis=1) - 1
+        segment_start = lax.cummax(jnp.where(self.opens_segment, position, 0), axis=1)
+        return segment, position - segment_start
 
 
 @dataclasses.dataclass(frozen=True)
 class CuDnn:
-    """The problem's spans must be those of this mask, clipped to their documents.
+    """cuDNN with one of its masks. The spans must be those of that mask, clipped to their documents.
 
     cuDNN needs a bound on a row's segments when it is compiled, whereas the packing is data. So each batch takes the
     first way that is right for it: cuDNN's plain layout, cuDNN's packed layout, or the fallback kernel.
@@ -60,95 +67,104 @@ class CuDnn:
 
     causal: bool
     window: int | None
-    max_segments: int | None  # in a row. None: the call has no segment ids
+    max_segments: int | None  # in a row, or None if the call has no segment ids
     fallback: Kernel
 
-    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
-        out, lse = self._attend(problem)
-        return Result(out, lse, self._entropy(problem, lse) if entropy else jnp.full_like(lse, jnp.nan))
+    def forward(self, inputs: KernelInputs, with_stats: bool) -> Result:
+        """The result has no largest logit, since cuDNN does not give out its running max."""
+        out, lse = self._attend(inputs)
+        return Result(out, lse, self._entropy(inputs, lse) if with_stats else jnp.full_like(lse, jnp.nan))
 
-    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
+    def backward(self, inputs: KernelInputs, cotangents: Cotangents) -> Gradients:
         return self._switch(
-            problem,
-            functools.partial(self._backward, problem, upstream),
-            functools.partial(self.fallback.backward, problem, upstream),
+            inputs,
+            on_cudnn=lambda segments: self._backward(inputs, cotangents, segments),
+            on_fallback=lambda: self.fallback.backward(inputs, cotangents),
         )
 
-    def _attend(self, problem: KernelInputs) -> tuple[Float[Array, "batch queries heads dim"], PerQuery]:
-        return self._switch(
-            problem,
-            functools.partial(self._forward, problem),
-            lambda: self.fallback.forward(problem, False)[:2],
-        )
+    def _attend(self, inputs: KernelInputs) -> tuple[Output, PerQuery]:
+        """The output and the log-sum-exp."""
 
-    def _entropy(self, problem: KernelInputs, lse: PerQuery) -> PerQuery:
+        def on_fallback() -> tuple[Output, PerQuery]:
+            result = self.fallback.forward(inputs, False)
+            return result.out, result.lse
+
+        return self._switch(inputs, lambda segments: self._forward(inputs, segments), on_fallback)
+
+    def _entropy(self, inputs: KernelInputs, lse: PerQuery) -> PerQuery:
         """H = lse - scale * q . attention(q, k, v=k). XLA drops this second call wherever nothing reads the entropy.
 
         The output is rounded to 16 bits. Those errors cancel in a head's mean, unless its keys share a large offset.
         A sample of queries reveals that case, and the fallback kernel then gives the entropy.
         """
-        mean_key, _ = self._attend(dataclasses.replace(problem, v=problem.k))
-        mean_score = (problem.q.astype(jnp.float32) * mean_key.astype(jnp.float32)).sum(axis=-1).mT
-        estimate = jnp.where(lse > FLOOR, lse - problem.scoring.scale * LOG2_E * mean_score, 0.0)
+        mean_key, _ = self._attend(dataclasses.replace(inputs, v=inputs.k))
+        mean_dot_product = (inputs.q.astype(jnp.float32) * mean_key.astype(jnp.float32)).sum(axis=-1).mT
+        estimate = jnp.where(lse > FLOOR, lse - inputs.scoring.scale * LOG2_E * mean_dot_product, 0.0)
 
-        every = -(-problem.q.shape[1] // SAMPLED_QUERIES)
+        sampled = slice(None, None, math.ceil(inputs.q.shape[1] / SAMPLED_QUERIES))
         sample = dataclasses.replace(
-            problem,
-            q=problem.q[:, ::every],
-            start=problem.start[..., ::every],
-            end=problem.end[..., ::every],
-            query_positions=problem.query_positions[..., ::every],
+            inputs,
+            q=inputs.q[:, sampled],
+            start=inputs.start[..., sampled],
+            end=inputs.end[..., sampled],
+            query_positions=inputs.query_positions[..., sampled],
         )
-        errors = estimate[..., ::every] - self.fallback.forward(sample, True).entropy
-        head_errors = errors.sum(axis=(0, 2)) / jnp.maximum((sample.end > sample.start).sum(), 1)
+        errors = estimate[..., sampled] - self.fallback.forward(sample, True).entropy
+        real_queries = (sample.end > sample.start).sum()
+        head_errors = errors.sum(axis=(0, 2)) / jnp.maximum(real_queries, 1)
         is_close = (jnp.abs(head_errors) < TOLERATED_BITS).all()
-        return lax.cond(is_close, lambda: estimate, lambda: self.fallback.forward(problem, True).entropy)
+        return lax.cond(is_close, lambda: estimate, lambda: self.fallback.forward(inputs, True).entropy)
 
     def _switch[T](
-        self, problem: KernelInputs, on_cudnn: Callable[[Segments | None], T], on_fallback: Callable[[], T]
+        self, inputs: KernelInputs, on_cudnn: Callable[[Segments | None], T], on_fallback: Callable[[], T]
     ) -> T:
+        """Takes the way that suits the batch's packing. For the plain layout, `on_cudnn` is given no segments."""
         if self.max_segments is None:
             return on_cudnn(None)
-        segments = Segments(problem, self.max_segments)
-        is_plain = (segments.counts == 1).all() & segments.real.all()
+        segments = Segments(inputs, self.max_segments)
+        rows_are_documents = (segments.counts == 1).all() & segments.is_real.all()
         if self.max_segments == 1:
-            return lax.cond(is_plain, lambda: on_cudnn(None), on_fallback)
-        way = jnp.where(is_plain, 0, jnp.where(segments.counts.max() <= self.max_segments, 1, 2))
+            return lax.cond(rows_are_documents, lambda: on_cudnn(None), on_fallback)
+        fits_packed_layout = segments.counts.max() <= self.max_segments
+        way = jnp.where(rows_are_documents, 0, jnp.where(fits_packed_layout, 1, 2))
         return lax.switch(way, [lambda: on_cudnn(None), lambda: on_cudnn(segments), on_fallback])
 
-    def _forward(self, problem: KernelInputs, segments: Segments | None) -> tuple[Array, PerQuery]:
-        operands, options = self._arguments(problem, segments)
-        options["is_training"] = True  # which makes it return the log-sum-exp
-        out, lse = fused._dot_product_attention_fwd_impl(*operands, **options)
+    def _forward(self, inputs: KernelInputs, segments: Segments | None) -> tuple[Output, PerQuery]:
+        operands, options = self._arguments(inputs, segments)
+        # `is_training` makes it return the log-sum-exp.
+        out, lse = fused._dot_product_attention_fwd_impl(*operands, **options, is_training=True)
         if segments is None:
             return out, lse * LOG2_E
-        segment, place = segments.index()
-        lse = jnp.where(segments.real[:, None], lse[segment, :, place].mT * LOG2_E, FLOOR)
-        return jnp.where(segments.real[..., None, None], out, 0), lse
+        segment, place = segments.lse_index()
+        lse = jnp.where(segments.is_real[:, None], lse[segment, :, place].mT * LOG2_E, FLOOR)
+        return jnp.where(segments.is_real[..., None, None], out, 0), lse
 
-    def _backward(self, problem: KernelInputs, upstream: Cotangents, segments: Segments | None) -> Gradients:
-        operands, options = self._arguments(problem, segments)
-        lse = upstream.lse / LOG2_E
+    def _backward(self, inputs: KernelInputs, cotangents: Cotangents, segments: Segments | None) -> Gradients:
+        operands, options = self._arguments(inputs, segments)
+        lse = cotangents.lse / LOG2_E
         if segments is not None:
-            segment, place = segments.index()
-            by_segment = jnp.full((len(lse) * segments.max_segments, *lse.shape[1:]), _WEIGHTLESS, lse.dtype)
-            lse = jnp.where(segments.real[:, None], lse, _WEIGHTLESS)
+            batch, heads, queries = lse.shape
+            segment, place = segments.lse_index()
+            by_segment = jnp.full((batch * segments.max_segments, heads, queries), _WEIGHTLESS, lse.dtype)
+            lse = jnp.where(segments.is_real[:, None], lse, _WEIGHTLESS)
             lse = by_segment.at[segment, :, place].set(lse.mT, unique_indices=True)
-        operands += (lse, upstream.out, upstream.d_out)
+        operands += (lse, cotangents.out, cotangents.d_out)
         return Gradients(*fused._dot_product_attention_bwd_impl(*operands, **options))
 
-    def _arguments(self, problem: KernelInputs, segments: Segments | None) -> tuple[Any, dict[str, Any]]:
-        """What both passes take. For the bias and the page tables, JAX expects an empty array."""
-        unused = jnp.zeros(0, problem.q.dtype)
+    def _arguments(self, inputs: KernelInputs, segments: Segments | None) -> tuple[Any, dict[str, Any]]:
+        """The operands and the options that both passes take. JAX expects an empty array for an unused operand."""
+        unused = jnp.zeros(0, inputs.q.dtype)
         if segments is None:
             lengths = offsets = unused
             mask = fused.MaskType.CAUSAL if self.causal else fused.MaskType.NO_MASK
         else:
             lengths, offsets = segments.layout()
             mask = fused.MaskType.PADDING_CAUSAL if self.causal else fused.MaskType.PADDING
-        operands = problem.q, problem.k, problem.v, unused, lengths, lengths, offsets, offsets, unused, unused
+        bias = page_table = unused
+        # The lengths and the offsets come once for the queries and once for the keys.
+        operands = inputs.q, inputs.k, inputs.v, bias, lengths, lengths, offsets, offsets, page_table, page_table
         return operands, {
-            "scale": problem.scoring.scale,
+            "scale": inputs.scoring.scale,
             "seed": 0,
             "dropout_rate": 0.0,
             "variadic_args": (False, False),  # there is no bias, and so no gradient of one

@@ -91,8 +91,8 @@ class Result(NamedTuple):
 
     @staticmethod
     def count_statistics(split: bool, with_stats: bool) -> int:
-        """How many arrays `statistics` has."""
-        return 2 + split + with_stats
+        """How many arrays `statistics` has: one or two for the log-sum-exp, the entropy, and the largest logit."""
+        return (2 if split else 1) + 1 + (1 if with_stats else 0)
 
     @classmethod
     def of_statistics(cls, out: Array, statistics: Sequence[Array], split: bool) -> "Result":
@@ -101,6 +101,11 @@ class Result(NamedTuple):
             rounded, remainder, *others = statistics
             return cls(out, SplitLse(rounded, remainder), *others)
         return cls(out, *statistics)
+
+    def cropped_to(self, inputs: KernelInputs) -> "Result":
+        """Undoes `KernelInputs.padded`."""
+        queries = inputs.q.shape[1]
+        return self.map(lambda out: crop(out, inputs.out_shape), lambda x: x[..., :queries])
 
     def map(self, like_out: Callable[[Array], Array], like_lse: Callable[[Array], Array]) -> "Result":
         """Applies `like_out` to the output, and `like_lse` to each array of statistics."""

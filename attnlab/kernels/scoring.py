@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Bool, Float, Int
 
@@ -56,15 +55,12 @@ class ScoreMod:
         JAX's own `eval_jaxpr` would go back to the mesh of the tracing, which is not the one inside a `shard_map`.
         """
 
-        def on_literal(literal: Any) -> Any:
-            return np.asarray(literal.val, literal.aval.dtype)
-
         def on_equation(equation: Any, inputs: list[Any]) -> list[Any]:
             primitive = equation.primitive
             results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
             return results if primitive.multiple_results else [results]
 
-        [score] = jaxprs.interpret(self.jaxpr, [*self.captured, *scalars], on_literal, on_equation)
+        [score] = jaxprs.interpret(self.jaxpr, [*self.captured, *scalars], lambda constant: constant, on_equation)
         return score
 
 

@@ -147,6 +147,11 @@ def backward_step(
     return dropped(p, dropout_factor), ds
 
 
+def through_score_mod(ds: Array, slope: Array) -> Array:
+    """The gradient of the scores before score_mod, from `ds` after it. A masked score's slope may be NaN."""
+    return jnp.where(ds == 0, 0.0, ds * slope)
+
+
 def nothing_seen(out_shape: tuple[int, ...], split: bool = False, with_stats: bool = True) -> Result:
     """The result over no keys, in float32, from which a running merge starts. The flags are those of `finish`."""
     batch, queries, heads, _ = out_shape

@@ -139,6 +139,10 @@ class Tiling:
         """Separates a tile's rows by query head, so that `Indices` broadcast against them."""
         return x.reshape(self.sizes.tiles, self.q_heads_per_kv_head, self.sizes.block_q, -1)
 
+    def join_heads(self, x: Float[Array, "tiles q_heads block_q keys"]) -> Float[Array, "tiles rows keys"]:
+        """Undoes `split_heads`."""
+        return jax.lax.collapse(x, 1, 3)
+
     def _in_bundles(self, x: Array) -> Array:
         return pad_to_multiples(x, self.sizes.tiles).reshape(-1, self.sizes.tiles, *x.shape[1:])
 
@@ -184,11 +188,9 @@ class Tiling:
 
     def dropout_factor(self, bundle: Bundle, step: Array) -> Float[Array, "tiles rows block_kv"] | None:
         """What dropout multiplies each weight by, or None without dropout."""
-        if self.inputs.scoring.dropout is None:
-            return None
         key_rows = self.first_key(bundle, step)[..., None] + jnp.arange(self.sizes.block_kv)
         factor = self.inputs.scoring.dropout_factor(*self.indices(bundle, step), key_rows)
-        return jnp.reshape(factor, (self.sizes.tiles, -1, self.sizes.block_kv))  # type: ignore[arg-type]
+        return None if factor is None else self.join_heads(factor)
 
     def _in_span(self, bundle: Bundle, step: Array) -> Bool[Array, "tiles rows block_kv"]:
         def within_block(bound: Int[Array, "tiles block_q"]) -> Int[Array, "tiles rows 1"]:
@@ -203,7 +205,7 @@ class Tiling:
         if scoring.is_plain:
             return dot_products
         scores = scoring.modify(self.split_heads(dot_products) * scoring.scale, *self.indices(bundle, step))
-        return scores.reshape(dot_products.shape)
+        return self.join_heads(scores)
 
 
 def _even_piece(total: int, most: int, multiple: int = 16) -> int:

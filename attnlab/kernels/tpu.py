@@ -1,10 +1,10 @@
 """Span attention for TPUs, in Pallas: a forward pass, and a backward pass for the queries and one for the keys.
 
-The grid's last axis walks a tile's blocks, and is as long as the longest such walk. Tensors lie heads first, and
-what each query has is a column, since a TPU tiles the last two axes of everything.
+The grid is (batch, head, own block, step). A step visits one block of the other side, and there are as many steps as
+the longest walk needs. A TPU tiles the last two axes of every array, so tensors are laid out as [batch, heads, length,
+dim], and a value for each query is a column.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,16 +14,19 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.tpu as pltpu
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from attnlab.kernels import softmax
-from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
-from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result, crop
+from attnlab.kernels.blocks import key_blocks, query_blocks
+from attnlab.kernels.interface import Cotangents, Gradients, KernelInputs, Result
+from attnlab.kernels.matmul import product
+from attnlab.kernels.scoring import Scoring
 from attnlab.kernels.softmax import MASK_VALUE, SoftmaxState, per_row
 
-type Ref = Any
+type Ref = Any  # a reference to memory on the chip
 
-LANES, BLOCK = 128, 512
+LANES = 128  # the width of a TPU's vector registers, to a multiple of which lengths and head widths are padded
+MAX_BLOCK = 512
 
 
 class Blocks(NamedTuple):
@@ -39,177 +42,243 @@ class Blocks(NamedTuple):
 
 
 class Step(NamedTuple):
-    problem: KernelInputs
+    """One block of queries against one block of keys."""
+
+    scoring: Scoring
     blocks: Blocks
     head: Array  # as score_mod counts
     first_key: Array
 
-    def scores(self) -> tuple[Float[Array, "queries keys"], Any]:
-        """Masked and in base 2, with the slope of score_mod."""
-        (q, start, end, query_positions, k, _, key_positions), scoring = self.blocks, self.problem.scoring
-        s, slope = _product(q[...], k[...], 1, 1) * scoring.scale, None
-        if (score_mod := scoring.score_mod) is not None:
-            where = [jnp.broadcast_to(x, s.shape) for x in (self.head, query_positions[...], key_positions[...])]
-            s, slope = jax.jvp(lambda s: score_mod.on_tile(s, *where), (s,), (jnp.ones_like(s),))
-        key = self.first_key + lax.broadcasted_iota(jnp.int32, s.shape, 1)
-        seen: Bool[Array, "queries keys"] = (key >= start[...]) & (key < end[...])
-        return jnp.where(seen, softmax.in_base_two(s), MASK_VALUE), slope
+    def scores(self) -> tuple[Float[Array, "block_q block_kv"], Array | None]:
+        """The masked scores in base 2, and the slope of score_mod if there is one."""
+        blocks = self.blocks
+        s = product("qd,kd->qk", blocks.q[...], blocks.k[...]) * self.scoring.scale
+        slope = None
+        if (score_mod := self.scoring.score_mod) is not None:
+            indices = (self.head, blocks.query_positions[...], blocks.key_positions[...])
+            head, query, key = (jnp.broadcast_to(x, s.shape) for x in indices)
+            s, slope = jax.jvp(lambda s: score_mod.on_tile(s, head, query, key), (s,), (jnp.ones_like(s),))
+        key_row = self.first_key + lax.broadcasted_iota(jnp.int32, s.shape, 1)
+        mask = (key_row >= blocks.start[...]) & (key_row < blocks.end[...])
+        return jnp.where(mask, softmax.in_base_two(s), MASK_VALUE), slope
 
     def gradients(self, d_out: Ref, lse: Ref, *terms: Ref) -> tuple[Array, Array]:
-        """The weights, and the gradient of the dot products. After `d_out` comes `Upstream.per_query`."""
+        """The weights, and the gradient of the dot products. After `d_out` comes `Cotangents.per_query`."""
         s, slope = self.scores()
-        log_p = s - lse[...]
-        p = jnp.exp2(log_p)
-        dp = _product(d_out[...], self.blocks.v[...], 1, 1)
-        ds = softmax.score_gradient(p, log_p, dp, *(term[...] for term in terms)) * self.problem.scoring.scale
-        ds = ds if slope is None else jnp.where(p > 0, ds * slope, 0.0)  # a hidden score's slope may be NaN
-        return p.astype(d_out.dtype), ds.astype(d_out.dtype)
+        dp = product("qd,kd->qk", d_out[...], self.blocks.v[...])
+        p, ds = softmax.backward_step(s - lse[...], dp, None, *(term[...] for term in terms))
+        if slope is not None:
+            ds = softmax.through_score_mod(ds, slope)
+        return p.astype(d_out.dtype), (ds * self.scoring.scale).astype(d_out.dtype)
 
 
-def forward(problem: KernelInputs, entropy: bool) -> Result:
-    walk = Walk(problem, by_query=True)
-    split = not problem.scoring.is_plain
+def forward(inputs: KernelInputs, with_stats: bool) -> Result:
+    walk = Walk(inputs, by_query=True)
+    split = not inputs.scoring.is_plain
 
-    def begin(out: Ref, *sums: Ref) -> None:
-        out[...] = jnp.zeros_like(out)
-        for ref, value in zip(sums, (softmax.FLOOR, 0.0, 0.0), strict=True):
-            ref[...] = jnp.full_like(ref, value)
+    def load_state(refs: Sequence[Ref]) -> SoftmaxState:
+        return SoftmaxState(*(ref[...][:, 0] for ref in refs))
 
-    def visit(step: Step, _: Sequence[Ref], out: Ref, *refs: Ref) -> None:
-        p, fade, sums = softmax.step(SoftmaxState(*(ref[...][:, 0] for ref in refs)), step.scores()[0], 1.0, entropy)
-        out[...] = out[...] * per_row(fade, out) + _product(p.astype(problem.v.dtype), step.blocks.v[...], 1, 0)
-        for ref, value in zip(refs, sums, strict=True):
+    def begin(out: Ref, running_max: Ref, *sums: Ref) -> None:
+        _zero(out, *sums)
+        running_max[...] = jnp.full_like(running_max, softmax.FLOOR)
+
+    def visit(step: Step, _: Sequence[Ref], out: Ref, *state_refs: Ref) -> None:
+        scores, _slope = step.scores()
+        p, alpha, state = softmax.step(load_state(state_refs), scores, 1.0, with_stats)
+        out[...] = out[...] * per_row(alpha, out) + product("qk,kd->qd", p.astype(inputs.v.dtype), step.blocks.v[...])
+        for ref, value in zip(state_refs, state, strict=True):
             ref[...] = value[:, None]
 
-    def finish(out: Ref, *sums: Ref) -> Sequence[Array]:
-        normalised, *statistics = softmax.finish(
-            SoftmaxState(*(ref[...][:, 0] for ref in sums)), out[...], split, entropy
-        )
-        return normalised, *(x[:, None] for x in jax.tree.leaves(statistics))
+    def finish(out: Ref, *state_refs: Ref) -> Sequence[Array]:
+        result = softmax.finish(load_state(state_refs), out[...], split, with_stats)
+        return result.out, *(x[:, None] for x in result.statistics)
 
-    wide, column = (walk.dim, problem.q.dtype), (1, jnp.float32)
     out, *columns = walk.run(
-        visit, [wide] + [column] * (2 + split + entropy), [walk.dim, 1, 1, 1], begin=begin, finish=finish
+        visit,
+        outputs=[(walk.value_dim, inputs.q.dtype)] + [(1, jnp.float32)] * Result.count_statistics(split, with_stats),
+        accumulator_widths=[walk.value_dim] + [1] * len(SoftmaxState._fields),
+        begin=begin,
+        finish=finish,
     )
-    return Result.of_statistics(
-        crop(out.swapaxes(1, 2), problem.q.shape), [x[..., : problem.q.shape[1], 0] for x in columns], split
-    )
+    return Result.of_statistics(out.swapaxes(1, 2), [x[..., 0] for x in columns], split).cropped_to(inputs)
 
 
-def backward(problem: KernelInputs, upstream: Cotangents) -> Gradients:
+def backward(inputs: KernelInputs, cotangents: Cotangents) -> Gradients:
     def add_dq(step: Step, per_query: Sequence[Ref], dq: Ref) -> None:
-        dq[...] += _product(step.gradients(*per_query)[1], step.blocks.k[...], 1, 0)
+        _, ds = step.gradients(*per_query)
+        dq[...] += product("qk,kd->qd", ds, step.blocks.k[...])
 
     def add_dk_and_dv(step: Step, per_query: Sequence[Ref], dk: Ref, dv: Ref) -> None:
-        d_out = per_query[0]
-        p, ds = step.gradients(*per_query)
-        dk[...] += _product(ds, step.blocks.q[...], 0, 0)
-        dv[...] += _product(p, d_out[...], 0, 0)
+        d_out, *statistics = per_query
+        p, ds = step.gradients(d_out, *statistics)
+        dk[...] += product("qk,qd->kd", ds, step.blocks.q[...])
+        dv[...] += product("qk,qd->kd", p, d_out[...])
 
-    by_query, by_key = Walk(problem, by_query=True), Walk(problem, by_query=False)
-    upstream = upstream.padded(by_query.queries, LANES)
-    extra = [upstream.d_out.swapaxes(1, 2), *(x[..., None] for x in upstream.per_query)]
-    wide = by_query.dim, problem.q.dtype
-    [dq] = by_query.run(add_dq, [wide], [by_query.dim], extra)
-    dk, dv = by_key.run(add_dk_and_dv, [wide] * 2, [by_key.dim] * 2, extra)
-    return Gradients(
-        *(crop(x.swapaxes(1, 2), like.shape) for x, like in ((dq, problem.q), (dk, problem.k), (dv, problem.v)))
-    )
+    def accumulate(walk: Walk, visit: Callable[..., None], widths: list[int]) -> list[Array]:
+        outputs = [(width, inputs.q.dtype) for width in widths]
+        return [x.swapaxes(1, 2) for x in walk.run(visit, outputs, widths, per_query)]
+
+    by_query = Walk(inputs, by_query=True)
+    by_key = Walk(inputs, by_query=False)
+    cotangents = cotangents.padded(by_query.block_q, LANES)
+    per_query = [cotangents.d_out.swapaxes(1, 2), *(x[..., None] for x in cotangents.per_query)]
+    [dq] = accumulate(by_query, add_dq, [by_query.dim])
+    dk, dv = accumulate(by_key, add_dk_and_dv, [by_key.dim, by_key.value_dim])
+    return Gradients(dq, dk, dv).cropped_to(inputs)
 
 
-def _zero(*sums: Ref) -> None:
-    for ref in sums:
+def _zero(*accumulators: Ref) -> None:
+    for ref in accumulators:
         ref[...] = jnp.zeros_like(ref)
 
 
+def _load(*accumulators: Ref) -> list[Array]:
+    return [ref[...] for ref in accumulators]
+
+
+class Place(NamedTuple):
+    """Where a step of the grid lies in the inputs."""
+
+    head: Array  # of the queries
+    group: Array
+    query_block: Array
+    key_block: Array
+    has_work: Array  # False once the walk has run out of blocks
+
+
 class Walk:
-    """A grid in which each tile of queries visits its key blocks, or each tile of keys its query blocks."""
+    """A grid in which each block of queries visits its key blocks, or each block of keys its query blocks."""
 
-    def __init__(self, problem: KernelInputs, by_query: bool) -> None:
-        self.queries, self.keys = (
-            min(BLOCK, math.ceil(n / LANES) * LANES) for n in (problem.q.shape[1], problem.k.shape[1])
-        )
-        self.problem = problem = problem.padded(self.queries, self.keys, LANES)
-        self.by_query, self.dim, self.share = by_query, problem.q.shape[3], problem.q.shape[2] // problem.k.shape[2]
-        spans = problem.start, problem.end
-        self.visits: BlockRanges = (
-            key_blocks(*spans, self.queries, self.keys)
-            if by_query
-            else query_blocks(*spans, problem.k.shape[1], self.keys, self.queries)
-        )
+    def __init__(self, inputs: KernelInputs, by_query: bool) -> None:
+        self.by_query = by_query
+        self.block_q = _block_size(inputs.q.shape[1])
+        self.block_kv = _block_size(inputs.k.shape[1])
+        self.inputs = inputs = inputs.padded(self.block_q, self.block_kv, LANES)
+        _, _, heads, self.dim = inputs.q.shape
+        _, keys, kv_heads, self.value_dim = inputs.v.shape
+        self.q_heads_per_kv_head = heads // kv_heads
+        if by_query:
+            self.ranges = key_blocks(inputs.start, inputs.end, self.block_q, self.block_kv)
+        else:
+            self.ranges = query_blocks(inputs.start, inputs.end, keys, self.block_kv, self.block_q)
 
-    def locate(self, batch: Array, head: Array, tile: Array, step: Array, first: Ref, last: Ref, *_: Ref) -> tuple:
-        """The query head, span group, query block and key block of a step, and whether it has work.
+    def locate(self, batch: Array, head: Array, own_block: Array, step: Array, first: Ref, last: Ref, *_: Ref) -> Place:
+        """The place of a grid index. `first` and `last` are those of `self.ranges`, flattened.
 
         A step without work stays on the block before it, which is then not fetched again.
         """
-        groups, tiles = self.visits.first.shape[1:]
-        if not self.by_query:
-            head, step = head * self.share + lax.rem(step, self.share), lax.div(step, self.share)
-        group = lax.div(head, self.problem.q.shape[2] // groups)
-        entry = (batch * groups + group) * tiles + tile
-        block = jnp.maximum(jnp.minimum(first[entry] + step, last[entry] - 1), 0)
-        return head, group, *((tile, block) if self.by_query else (block, tile)), first[entry] + step < last[entry]
+        _, groups, own_blocks = self.ranges.first.shape
+        if not self.by_query:  # the grid counts key/value heads, and each visited block takes a step per query head
+            head = head * self.q_heads_per_kv_head + lax.rem(step, self.q_heads_per_kv_head)
+            step = lax.div(step, self.q_heads_per_kv_head)
+        group = lax.div(head, self.inputs.q.shape[2] // groups)
+        entry = (batch * groups + group) * own_blocks + own_block
+        visited_block = jnp.maximum(jnp.minimum(first[entry] + step, last[entry] - 1), 0)
+        return Place(
+            head=head,
+            group=group,
+            query_block=own_block if self.by_query else visited_block,
+            key_block=visited_block if self.by_query else own_block,
+            has_work=first[entry] + step < last[entry],
+        )
 
     def run(
         self,
         visit: Callable[..., None],
         outputs: Sequence[tuple[int, Any]],
-        sum_widths: Sequence[int],
+        accumulator_widths: Sequence[int],
         per_query: Sequence[Array] = (),
         begin: Callable[..., None] = _zero,
-        finish: Callable[..., Sequence[Array]] = lambda *sums: [ref[...] for ref in sums],
+        finish: Callable[..., Sequence[Array]] = _load,
     ) -> list[Array]:
-        """`visit(step, per_query, *sums)` adds to a tile's float32 sums. `outputs` are widths and types."""
-        problem, rows = self.problem, self.queries if self.by_query else self.keys
-        batch, length, heads, _ = (problem.q if self.by_query else problem.k).shape
-        steps = jnp.maximum((self.visits.last - self.visits.first).max(), 1) * (1 if self.by_query else self.share)
+        """Launches the grid. Each result is [batch, heads, length, width], for the side that owns the blocks.
+
+        Args:
+            visit: `visit(step, per_query, *accumulators)` adds one step to the accumulators.
+            outputs: the width and the type of each result.
+            accumulator_widths: the width of each float32 accumulator, which has a row for each row of the own block.
+            per_query: further inputs, each [batch, heads, queries, width].
+            begin: `begin(*accumulators)` sets them before the first step.
+            finish: `finish(*accumulators)` gives the results after the last step.
+        """
+        inputs = self.inputs
+        rows = self.block_q if self.by_query else self.block_kv
+        batch, length, heads, _ = (inputs.q if self.by_query else inputs.k).shape
+        longest_walk = jnp.maximum((self.ranges.last - self.ranges.first).max(), 1)
+        steps = longest_walk if self.by_query else longest_walk * self.q_heads_per_kv_head
 
         def kernel(first: Ref, last: Ref, first_head: Ref, blocks: Blocks, extra: Sequence[Ref], *refs: Ref) -> None:
-            results, sums, index = refs[: len(outputs)], refs[len(outputs) :], [*map(pl.program_id, range(4))]
-            head, _, _, key_block, has_work = self.locate(*index, first, last)  # type: ignore[call-arg, misc]
-            step = Step(problem, blocks, first_head[0] + lax.rem(head, problem.scoring.heads), key_block * self.keys)
-            pl.when(index[3] == 0)(lambda: begin(*sums))
-            pl.when(has_work)(lambda: visit(step, extra, *sums))
+            results = refs[: len(outputs)]
+            accumulators = refs[len(outputs) :]
+            batch, head, own_block, step_index = map(pl.program_id, range(4))
+            place = self.locate(batch, head, own_block, step_index, first, last)
+            scoring_head = first_head[0] + lax.rem(place.head, inputs.scoring.heads)
+            step = Step(inputs.scoring, blocks, scoring_head, place.key_block * self.block_kv)
+            pl.when(step_index == 0)(lambda: begin(*accumulators))
+            pl.when(place.has_work)(lambda: visit(step, extra, *accumulators))
 
-            @pl.when(index[3] == pl.num_programs(3) - 1)
+            @pl.when(step_index == pl.num_programs(3) - 1)
             def store() -> None:
-                for ref, value in zip(results, finish(*sums), strict=True):
+                for ref, value in zip(results, finish(*accumulators), strict=True):
                     ref[...] = value.astype(ref.dtype)
 
-        def spec(shape: tuple[int, int], choose: Callable[..., tuple]) -> pl.BlockSpec:
-            return pl.BlockSpec((None, None, *shape), lambda *index: (index[0], *choose(*self.locate(*index)[:4])))
+        def own_block_of_output(batch: Array, head: Array, own_block: Array, *_: Any) -> tuple:
+            return batch, head, own_block, 0
 
-        of_query = functools.partial(spec, choose=lambda head, group, queries, keys: (head, queries, 0))
-        span = spec((self.queries, 1), lambda head, group, queries, keys: (group, queries, 0))
-        key = spec((self.keys, self.dim), lambda head, group, queries, keys: (lax.div(head, self.share), keys, 0))
-        key_position = spec((1, self.keys), lambda head, group, queries, keys: (group, 0, keys))
-        q, k, v = (x.swapaxes(1, 2) for x in (problem.q, problem.k, problem.v))
-        columns = (x[..., None] for x in (problem.start, problem.end, problem.query_positions))
         grid = pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(batch, heads, length // rows, steps),
-            in_specs=[
-                Blocks(of_query((self.queries, self.dim)), span, span, span, key, key, key_position),
-                [of_query((self.queries, x.shape[3])) for x in per_query],
-            ],
-            out_specs=[pl.BlockSpec((None, None, rows, width), lambda *index: (*index[:3], 0)) for width, _ in outputs],
-            scratch_shapes=[pltpu.VMEM((rows, width), jnp.float32) for width in sum_widths],
+            in_specs=[self._block_specs(), [self._query_spec(x.shape[3]) for x in per_query]],
+            out_specs=[pl.BlockSpec((None, None, rows, width), own_block_of_output) for width, _ in outputs],
+            scratch_shapes=[pltpu.VMEM((rows, width), jnp.float32) for width in accumulator_widths],
         )
-        return pl.pallas_call(
+        launch = pl.pallas_call(
             kernel,
             [jax.ShapeDtypeStruct((batch, heads, length, width), dtype) for width, dtype in outputs],
             grid_spec=grid,
             compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",)),
-        )(
-            self.visits.first.ravel(),
-            self.visits.last.ravel(),
-            jnp.full(1, problem.scoring.first_head, jnp.int32),
-            Blocks(q, *columns, k, v, problem.key_positions[:, :, None]),  # type: ignore[call-arg]
-            list(per_query),
+        )
+        first_head = jnp.full(1, inputs.scoring.first_head, jnp.int32)
+        return launch(self.ranges.first.ravel(), self.ranges.last.ravel(), first_head, self._arrays(), list(per_query))
+
+    def _arrays(self) -> Blocks:
+        """The whole arrays from which `Blocks` are fetched, in the TPU's layout."""
+        inputs = self.inputs
+        return Blocks(
+            q=inputs.q.swapaxes(1, 2),
+            start=inputs.start[..., None],
+            end=inputs.end[..., None],
+            query_positions=inputs.query_positions[..., None],
+            k=inputs.k.swapaxes(1, 2),
+            v=inputs.v.swapaxes(1, 2),
+            key_positions=inputs.key_positions[:, :, None],
         )
 
+    def _block_specs(self) -> Blocks:
+        """Which block of each of `_arrays` a step fetches."""
 
-def _product(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), precision, preferred_element_type=jnp.float32)
+        def key_rows(place: Place) -> tuple:
+            return lax.div(place.head, self.q_heads_per_kv_head), place.key_block, 0
+
+        column = self._spec((self.block_q, 1), lambda place: (place.group, place.query_block, 0))
+        return Blocks(
+            q=self._query_spec(self.dim),
+            start=column,
+            end=column,
+            query_positions=column,
+            k=self._spec((self.block_kv, self.dim), key_rows),
+            v=self._spec((self.block_kv, self.value_dim), key_rows),
+            key_positions=self._spec((1, self.block_kv), lambda place: (place.group, 0, place.key_block)),
+        )
+
+    def _query_spec(self, width: int) -> pl.BlockSpec:
+        return self._spec((self.block_q, width), lambda place: (place.head, place.query_block, 0))
+
+    def _spec(self, shape: tuple[int, int], index_of: Callable[[Place], tuple]) -> pl.BlockSpec:
+        """`index_of` gives the block's index along the three axes after the batch."""
+        return pl.BlockSpec((None, None, *shape), lambda batch, *rest: (batch, *index_of(self.locate(batch, *rest))))
+
+
+def _block_size(length: int) -> int:
+    return min(MAX_BLOCK, math.ceil(length / LANES) * LANES)

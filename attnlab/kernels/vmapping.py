@@ -1,4 +1,4 @@
-"""`jax.vmap` for the kernels that have no rule for it: the mapped axis is folded into the batch."""
+"""`jax.vmap` for the kernels that have no batching rule."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,15 +13,22 @@ from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInput
 
 @dataclasses.dataclass(frozen=True)
 class Vmappable:
-    """For problems with no bias, since a bias has no batch axis to fold into."""
+    """Folds the mapped axis into the batch. The inputs must have no bias and no mask, which may lack a batch axis."""
 
     kernel: Kernel
 
-    def forward(self, problem: KernelInputs, entropy: bool) -> Result:
-        return _folding_into_batch(lambda problem: self.kernel.forward(problem, entropy))(problem)
+    def forward(self, inputs: KernelInputs, with_stats: bool) -> Result:
+        return _with_batching_rule(lambda inputs: self.kernel.forward(inputs, with_stats), inputs)
 
-    def backward(self, problem: KernelInputs, upstream: Cotangents) -> Gradients:
-        return _folding_into_batch(self.kernel.backward)(problem, upstream)
+    def backward(self, inputs: KernelInputs, cotangents: Cotangents) -> Gradients:
+        return _with_batching_rule(self.kernel.backward, inputs, cotangents)
+
+
+def _with_batching_rule(function: Callable[..., Any], inputs: KernelInputs, *others: Any) -> Any:
+    if inputs.scoring.dropout is None:
+        return _folding_into_batch(function)(inputs, *others)
+    # Dropout depends on the batch row, which folding would change, and the seed may be mapped too. So this is a loop.
+    return jax.custom_batching.sequential_vmap(function)(inputs, *others)
 
 
 def _folding_into_batch(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -77,7 +77,7 @@ def backward(inputs: KernelInputs, cotangents: Cotangents) -> Gradients:
             if d_bias is not None:
                 d_bias = _add_bias_gradient(tiling, bundle, step, ds, d_bias)
             if scoring.score_mod is not None:
-                ds = _through_score_mod(tiling, bundle, step, ds)
+                ds = softmax.through_score_mod(ds, _score_mod_slope(tiling, bundle, step))
             ds = ds.astype(dtype)
             dk_t = dk_t.at[blocks].add(product("tdq,tqk->tdk", q_t, ds), mode="promise_in_bounds")
             dv_t = dv_t.at[blocks].add(product("tdq,tqk->tdk", d_out_t, p.astype(dtype)), mode="promise_in_bounds")
@@ -111,10 +111,9 @@ def _add_bias_gradient(tiling: Tiling, bundle: Bundle, step: Array, ds: Array, d
     return d_bias.at[index].add(ds)
 
 
-def _through_score_mod(tiling: Tiling, bundle: Bundle, step: Array, ds: Array) -> Array:
-    """Multiplies each score's gradient by the slope of score_mod."""
+def _score_mod_slope(tiling: Tiling, bundle: Bundle, step: Array) -> Float[Array, "tiles rows block_kv"]:
     scoring = tiling.inputs.scoring
     indices = tiling.indices(bundle, step)
     scaled = tiling.split_heads(tiling.dot_products(bundle, step)) * scoring.scale
     _, slope = jax.jvp(lambda s: scoring.apply_score_mod(s, *indices), (scaled,), (jnp.ones_like(scaled),))
-    return jnp.where(ds == 0, 0.0, ds * slope.reshape(ds.shape))  # a masked score's slope may be NaN
+    return tiling.join_heads(slope)

@@ -10,7 +10,7 @@ _SETTINGS: dict[str, dict] = {  # fields of kernels.hopper.Tuning
     "": {},
     "lean": {"lean": True},
     "three stages": {"forward_stages": 3, "lean": True},
-    "short blocks": {"key_block": 64, "forward_stages": 4, "lean": True},
+    "short blocks": {"block_kv": 64, "forward_stages": 4, "lean": True},
 }
 
 

@@ -1,164 +1,256 @@
 """The Triton programs: a forward pass, and a backward pass for the queries and one for the keys.
 
-Each takes a tile of one head, and walks its blocks in three runs: masked, whole, masked. Lengths are multiples of the
-tiles, so no load needs a mask. Capitals are compile-time arguments, as Triton has it.
+A program owns one block of rows of one head, and walks the blocks of the other side in three runs: masked, whole, and
+masked. Lengths are multiples of the blocks, so no load needs a mask.
+
+Arguments in capitals are compile-time constants, and the others are pointers. All three programs take:
+
+    spans       (start, end), each [batch, groups, queries]
+    indices     (query positions, key positions, [first head, first batch row, dropout seed])
+    runs        [batch, groups, blocks, 4], the bounds of the three runs
+    CONFIG      a `Config`
+    SCORE_MOD   None, or a function that gives the new score and its slope
+    DROPOUT     None, or a function that gives the factor of a weight
+
+The other functions in capitals are those of kernels/softmax.py, translated to Triton.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from attnlab.kernels import softmax
 
-MASK_VALUE, FLOOR, LOG2_E = map(tl.constexpr, (softmax.MASK_VALUE, softmax.FLOOR, softmax.LOG2_E))
+MASK_VALUE = tl.constexpr(softmax.MASK_VALUE)
+FLOOR = tl.constexpr(softmax.FLOOR)
+LOG2_E = tl.constexpr(softmax.LOG2_E)
+WHOLE_RUN = tl.constexpr(1)  # the one of the three runs that needs no mask
+
+
+class Config(NamedTuple):
+    """The numbers that a program is compiled for. The sizes are those after padding."""
+
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    groups: int
+    dim: int
+    value_dim: int
+    own_rows: int  # in the block that a program owns
+    visited_rows: int  # in each block that it visits
+    scale: float
+    scoring_heads: int  # `Scoring.heads`
+    dropout_counts_rows: bool
 
 
 @triton.jit
-def _tile(pointer, batch, rows, head, LENGTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr):
-    return pointer + ((batch * LENGTH + rows[:, None]) * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
+def _pointers(base, batch, rows, head, LENGTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Points to some rows of one head, in an array of the shape [batch, LENGTH, HEADS, DIM]."""
+    return base + ((batch * LENGTH + rows[:, None]) * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
 
 
 @triton.jit
-def _run(visits, entry, RUN: tl.constexpr):
+def _query_rows(base, batch, queries, head, CONFIG: tl.constexpr, DIM: tl.constexpr):
+    return _pointers(base, batch, queries, head, CONFIG.queries, CONFIG.heads, DIM)
+
+
+@triton.jit
+def _key_rows(base, batch, keys, kv_head, CONFIG: tl.constexpr, DIM: tl.constexpr):
+    return _pointers(base, batch, keys, kv_head, CONFIG.keys, CONFIG.kv_heads, DIM)
+
+
+@triton.jit
+def _locate_queries(CONFIG: tl.constexpr):
+    """The work of a program that owns a block of queries. `batch_group` indexes the first two axes of the spans."""
+    own_block = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest causal rows go first
+    head = tl.program_id(1)
+    batch = tl.program_id(2)
+    kv_head = head // (CONFIG.heads // CONFIG.kv_heads)
+    batch_group = batch * CONFIG.groups + head // (CONFIG.heads // CONFIG.groups)
+    return own_block, batch, head, kv_head, batch_group
+
+
+@triton.jit
+def _run_bounds(runs, batch_group, own_block, RUN: tl.constexpr):
     """The first block of one of the three runs, and the one after its last."""
-    return tl.load(visits + 4 * entry + RUN), tl.load(visits + 4 * entry + RUN + 1)
+    bounds = runs + 4 * (batch_group * tl.num_programs(0) + own_block)
+    return tl.load(bounds + RUN), tl.load(bounds + RUN + 1)
 
 
 @triton.jit
-def _scores(
-    products,
-    queries,
-    keys,
-    head,
-    lane,
-    spans,
-    SIZES: tl.constexpr,
-    SCORING: tl.constexpr,
-    MODIFY: tl.constexpr,
-    MASKED: tl.constexpr,
-):
-    """In base 2, with their slope. `queries` and `keys` are indices that broadcast against `products`."""
-    start, end, query_positions, key_positions, first_head = spans
-    s, slope, at = products * SCORING[0], 1.0, lane * SIZES[0] + queries
-    if MODIFY is not None:
-        head = tl.load(first_head) + head % SCORING[1]
-        s, slope = MODIFY(s, head, tl.load(query_positions + at), tl.load(key_positions + lane * SIZES[1] + keys))
-        s = tl.maximum(s * LOG2_E + tl.zeros(products.shape, tl.float32), MASK_VALUE)  # as `softmax.in_base_two`
+def _scores(dot_products, place, spans, indices, CONFIG: tl.constexpr, SCORE_MOD: tl.constexpr, MASKED: tl.constexpr):
+    """The scores in base 2, and the slope of score_mod.
+
+    `place` is (batch, batch_group, head, query rows, key rows). The rows broadcast against the dot products.
+    """
+    _, batch_group, _, queries, keys = place
+    s = dot_products * CONFIG.scale
+    slope = 1.0
+    if SCORE_MOD is not None:
+        head, query_positions, key_positions = _global_indices(place, indices, CONFIG)
+        s, slope = SCORE_MOD(s, head, query_positions, key_positions)
+        # This is `softmax.in_base_two`. The zeros give the full shape to the result of a score_mod that ignores `s`.
+        s = tl.maximum(s * LOG2_E + tl.zeros(dot_products.shape, tl.float32), MASK_VALUE)
     else:
         s *= LOG2_E
     if MASKED:
-        s = tl.where((keys >= tl.load(start + at)) & (keys < tl.load(end + at)), s, MASK_VALUE)
+        start, end = spans
+        offsets = batch_group * CONFIG.queries + queries
+        s = tl.where((keys >= tl.load(start + offsets)) & (keys < tl.load(end + offsets)), s, MASK_VALUE)
     return s, slope
 
 
 @triton.jit
-def _load_per_query(per_query, at):
-    """The two or three arrays of `Upstream.per_query`."""
-    values = tl.load(per_query[0] + at), tl.load(per_query[1] + at)
-    if len(per_query) > 2:
-        values += (tl.load(per_query[2] + at),)
-    return values
+def _dropout_factor(place, indices, CONFIG: tl.constexpr, DROPOUT: tl.constexpr):
+    """This is `Scoring.dropout_factor`, but 1 without dropout."""
+    factor = 1.0
+    if DROPOUT is not None:
+        batch, _, _, _, key_rows = place
+        scalars = indices[2]
+        first_batch = tl.load(scalars + 1)
+        seed = tl.load(scalars + 2)
+        head, queries, keys = _global_indices(place, indices, CONFIG)
+        if CONFIG.dropout_counts_rows:
+            keys = key_rows
+        factor = DROPOUT(seed, first_batch + batch, head, queries, keys)
+    return factor
 
 
 @triton.jit
-def _weights_and_gradients(s, slope, dp, per_query, MODIFY: tl.constexpr, GRADIENT: tl.constexpr):
-    log_p = s - per_query[0]
-    p = tl.exp2(log_p)
-    ds = GRADIENT(p, log_p, dp, *per_query[1:])
-    if MODIFY is not None:
-        ds = tl.where(p > 0, ds * slope, 0.0)  # a hidden score's slope may be NaN
-    return p, ds
+def _global_indices(place, indices, CONFIG: tl.constexpr):
+    """The head as the caller counts it, and the positions of the queries and of the keys."""
+    _, batch_group, head, queries, keys = place
+    query_positions, key_positions, scalars = indices
+    first_head = tl.load(scalars)
+    return (
+        first_head + head % CONFIG.scoring_heads,
+        tl.load(query_positions + batch_group * CONFIG.queries + queries),
+        tl.load(key_positions + batch_group * CONFIG.keys + keys),
+    )
+
+
+@triton.jit
+def _load_per_query(per_query, batch, head, queries, CONFIG: tl.constexpr):
+    """From `Cotangents.per_query`: the log-sum-exp, and a tuple of `delta` and of `d_entropy` if there is one."""
+    offsets = (batch * CONFIG.heads + head) * CONFIG.queries + queries
+    lse = tl.load(per_query[0] + offsets)
+    terms = (tl.load(per_query[1] + offsets),)
+    if len(per_query) > 2:
+        terms += (tl.load(per_query[2] + offsets),)
+    return lse, terms
 
 
 @triton.jit
 def forward(
-    q, k, v, spans, visits, out, lse, bits,
-    SIZES: tl.constexpr, SCORING: tl.constexpr, MODIFY: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
-    STEP: tl.constexpr, FINISH: tl.constexpr,
+    q, k, v, spans, indices, runs, out, lse_parts, other_statistics,
+    CONFIG: tl.constexpr, SCORE_MOD: tl.constexpr, DROPOUT: tl.constexpr,
+    LSE_PARTS: tl.constexpr, STEP: tl.constexpr, FINISH: tl.constexpr,
 ):  # fmt: skip
-    """SIZES are the queries, keys, heads, key/value heads, groups and width. SCORING is the scale and the heads.
+    """Stores the output and `Result.statistics` of one block of queries.
 
-    The parts of the log-sum-exp, of which FINISH gives one or two, lie one after the other in `lse`.
+    The first `LSE_PARTS` statistics are stacked in `lse_parts`, and the rest in `other_statistics`.
     """
-    tile, head, batch = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)  # longest first
-    kv_head, lane = head // (SIZES[2] // SIZES[3]), batch * SIZES[4] + head // (SIZES[2] // SIZES[4])
-    rows = tile * TILE + tl.arange(0, TILE)
-    own = tl.load(_tile(q, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
-    total, weighted = tl.zeros([TILE], tl.float32), tl.zeros(own.shape, tl.float32)
-    peak, moment = total + FLOOR, total
+    own_block, batch, head, kv_head, batch_group = _locate_queries(CONFIG)
+    queries = own_block * CONFIG.own_rows + tl.arange(0, CONFIG.own_rows)
+    q_block = tl.load(_query_rows(q, batch, queries, head, CONFIG, CONFIG.dim))
+
+    running_sum = tl.zeros([CONFIG.own_rows], tl.float32)
+    running_max = running_sum + FLOOR
+    running_moment = running_sum
+    accumulator = tl.zeros([CONFIG.own_rows, CONFIG.value_dim], tl.float32)
     for run in tl.static_range(3):
-        first, last = _run(visits, lane * tl.num_programs(0) + tile, run)
+        first, last = _run_bounds(runs, batch_group, own_block, run)
         for block in range(first, last):
-            keys = block * BLOCK + tl.arange(0, BLOCK)
-            keys_t = tl.trans(tl.load(_tile(k, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5])))
-            products = tl.dot(own, keys_t, input_precision="ieee")
-            s, _ = _scores(products, rows[:, None], keys[None, :], head, lane, spans, SIZES, SCORING, MODIFY, run != 1)
-            p, fade, peak, total, moment = STEP(peak, total, moment, s)
-            values = tl.load(_tile(v, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]))
-            weighted = tl.dot(p.to(own.dtype), values, weighted * fade[:, None], input_precision="ieee")
-    results = FINISH(peak, total, moment, weighted)
-    tl.store(_tile(out, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]), results[0].to(own.dtype))
-    for part in tl.static_range(len(results) - 2):
-        tl.store(lse + ((part * tl.num_programs(2) + batch) * SIZES[2] + head) * SIZES[0] + rows, results[1 + part])
-    tl.store(bits + (batch * SIZES[2] + head) * SIZES[0] + rows, results[len(results) - 1])
+            keys = block * CONFIG.visited_rows + tl.arange(0, CONFIG.visited_rows)
+            place = batch, batch_group, head, queries[:, None], keys[None, :]
+            k_block = tl.load(_key_rows(k, batch, keys, kv_head, CONFIG, CONFIG.dim))
+            dot_products = tl.dot(q_block, tl.trans(k_block), input_precision="ieee")
+            s, _ = _scores(dot_products, place, spans, indices, CONFIG, SCORE_MOD, run != WHOLE_RUN)
+            p, alpha, running_max, running_sum, running_moment = STEP(s, running_max, running_sum, running_moment)
+            if DROPOUT is not None:
+                p *= _dropout_factor(place, indices, CONFIG, DROPOUT)
+            v_block = tl.load(_key_rows(v, batch, keys, kv_head, CONFIG, CONFIG.value_dim))
+            accumulator = tl.dot(p.to(q_block.dtype), v_block, accumulator * alpha[:, None], input_precision="ieee")
+
+    results = FINISH(accumulator, running_max, running_sum, running_moment)  # the output, and then the statistics
+    tl.store(_query_rows(out, batch, queries, head, CONFIG, CONFIG.value_dim), results[0].to(q_block.dtype))
+    offsets = (batch * CONFIG.heads + head) * CONFIG.queries + queries
+    stride = tl.num_programs(2) * CONFIG.heads * CONFIG.queries  # from one stacked statistic to the next
+    for index in tl.static_range(LSE_PARTS):
+        tl.store(lse_parts + index * stride + offsets, results[1 + index])
+    for index in tl.static_range(len(results) - 1 - LSE_PARTS):
+        tl.store(other_statistics + index * stride + offsets, results[1 + LSE_PARTS + index])
 
 
 @triton.jit
 def backward_queries(
-    q, k, v, spans, visits, d_out, per_query, dq,
-    SIZES: tl.constexpr, SCORING: tl.constexpr, MODIFY: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
-    GRADIENT: tl.constexpr,
+    q, k, v, spans, indices, runs, d_out, per_query, dq,
+    CONFIG: tl.constexpr, SCORE_MOD: tl.constexpr, DROPOUT: tl.constexpr,
+    BACKWARD_STEP: tl.constexpr, THROUGH_SCORE_MOD: tl.constexpr,
 ):  # fmt: skip
-    tile, head, batch = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    kv_head, lane = head // (SIZES[2] // SIZES[3]), batch * SIZES[4] + head // (SIZES[2] // SIZES[4])
-    rows = tile * TILE + tl.arange(0, TILE)
-    own = tl.load(_tile(q, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
-    upstream = tl.load(_tile(d_out, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
-    at = (batch * SIZES[2] + head) * SIZES[0] + rows[:, None]
-    of_rows = _load_per_query(per_query, at)
-    total = tl.zeros(own.shape, tl.float32)
+    """Stores dq for one block of queries."""
+    own_block, batch, head, kv_head, batch_group = _locate_queries(CONFIG)
+    queries = own_block * CONFIG.own_rows + tl.arange(0, CONFIG.own_rows)
+    q_block = tl.load(_query_rows(q, batch, queries, head, CONFIG, CONFIG.dim))
+    d_out_block = tl.load(_query_rows(d_out, batch, queries, head, CONFIG, CONFIG.value_dim))
+    lse, terms = _load_per_query(per_query, batch, head, queries[:, None], CONFIG)
+
+    dq_sum = tl.zeros(q_block.shape, tl.float32)
     for run in tl.static_range(3):
-        first, last = _run(visits, lane * tl.num_programs(0) + tile, run)
+        first, last = _run_bounds(runs, batch_group, own_block, run)
         for block in range(first, last):
-            keys = block * BLOCK + tl.arange(0, BLOCK)
-            block_k = tl.load(_tile(k, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]))
-            block_v = tl.load(_tile(v, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]))
-            products = tl.dot(own, tl.trans(block_k), input_precision="ieee")
-            s, slope = _scores(
-                products, rows[:, None], keys[None, :], head, lane, spans, SIZES, SCORING, MODIFY, run != 1
-            )
-            dp = tl.dot(upstream, tl.trans(block_v), input_precision="ieee")
-            _, ds = _weights_and_gradients(s, slope, dp, of_rows, MODIFY, GRADIENT)
-            total = tl.dot(ds.to(own.dtype), block_k, total, input_precision="ieee")
-    tl.store(_tile(dq, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]), (total * SCORING[0]).to(own.dtype))
+            keys = block * CONFIG.visited_rows + tl.arange(0, CONFIG.visited_rows)
+            place = batch, batch_group, head, queries[:, None], keys[None, :]
+            k_block = tl.load(_key_rows(k, batch, keys, kv_head, CONFIG, CONFIG.dim))
+            v_block = tl.load(_key_rows(v, batch, keys, kv_head, CONFIG, CONFIG.value_dim))
+            dot_products = tl.dot(q_block, tl.trans(k_block), input_precision="ieee")
+            s, slope = _scores(dot_products, place, spans, indices, CONFIG, SCORE_MOD, run != WHOLE_RUN)
+            dp = tl.dot(d_out_block, tl.trans(v_block), input_precision="ieee")
+            _, ds = BACKWARD_STEP(s - lse, dp, _dropout_factor(place, indices, CONFIG, DROPOUT), *terms)
+            if SCORE_MOD is not None:
+                ds = THROUGH_SCORE_MOD(ds, slope)
+            dq_sum = tl.dot(ds.to(q_block.dtype), k_block, dq_sum, input_precision="ieee")
+
+    tl.store(_query_rows(dq, batch, queries, head, CONFIG, CONFIG.dim), (dq_sum * CONFIG.scale).to(q_block.dtype))
 
 
 @triton.jit
 def backward_keys(
-    q, k, v, spans, visits, d_out, per_query, dk, dv,
-    SIZES: tl.constexpr, SCORING: tl.constexpr, MODIFY: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
-    GRADIENT: tl.constexpr,
+    q, k, v, spans, indices, runs, d_out, per_query, dk, dv,
+    CONFIG: tl.constexpr, SCORE_MOD: tl.constexpr, DROPOUT: tl.constexpr,
+    BACKWARD_STEP: tl.constexpr, THROUGH_SCORE_MOD: tl.constexpr,
 ):  # fmt: skip
-    """Scores lie transposed here: keys down, queries across."""
-    tile, kv_head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    lane, keys = batch * SIZES[4] + kv_head // (SIZES[3] // SIZES[4]), tile * TILE + tl.arange(0, TILE)
-    own_k = tl.load(_tile(k, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]))
-    own_v = tl.load(_tile(v, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]))
-    sum_k, sum_v = tl.zeros(own_k.shape, tl.float32), tl.zeros(own_k.shape, tl.float32)
-    for head in range(kv_head * (SIZES[2] // SIZES[3]), (kv_head + 1) * (SIZES[2] // SIZES[3])):
+    """Stores dk and dv for one block of keys. The scores are transposed here: keys down, queries across."""
+    own_block = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    batch = tl.program_id(2)
+    q_heads_per_kv_head: tl.constexpr = CONFIG.heads // CONFIG.kv_heads
+    batch_group = batch * CONFIG.groups + kv_head // (CONFIG.kv_heads // CONFIG.groups)
+    keys = own_block * CONFIG.own_rows + tl.arange(0, CONFIG.own_rows)
+    k_block = tl.load(_key_rows(k, batch, keys, kv_head, CONFIG, CONFIG.dim))
+    v_block = tl.load(_key_rows(v, batch, keys, kv_head, CONFIG, CONFIG.value_dim))
+
+    dk_sum = tl.zeros(k_block.shape, tl.float32)
+    dv_sum = tl.zeros(v_block.shape, tl.float32)
+    for head in range(kv_head * q_heads_per_kv_head, (kv_head + 1) * q_heads_per_kv_head):
         for run in tl.static_range(3):
-            first, last = _run(visits, lane * tl.num_programs(0) + tile, run)
+            first, last = _run_bounds(runs, batch_group, own_block, run)
             for block in range(first, last):
-                rows = block * BLOCK + tl.arange(0, BLOCK)
-                at = (batch * SIZES[2] + head) * SIZES[0] + rows[None, :]
-                block_q = tl.load(_tile(q, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
-                upstream = tl.load(_tile(d_out, batch, rows, head, SIZES[0], SIZES[2], SIZES[5]))
-                products = tl.dot(own_k, tl.trans(block_q), input_precision="ieee")
-                s, slope = _scores(
-                    products, rows[None, :], keys[:, None], head, lane, spans, SIZES, SCORING, MODIFY, run != 1
-                )
-                dp = tl.dot(own_v, tl.trans(upstream), input_precision="ieee")
-                p, ds = _weights_and_gradients(s, slope, dp, _load_per_query(per_query, at), MODIFY, GRADIENT)
-                sum_v = tl.dot(p.to(own_k.dtype), upstream, sum_v, input_precision="ieee")
-                sum_k = tl.dot(ds.to(own_k.dtype), block_q, sum_k, input_precision="ieee")
-    tl.store(_tile(dk, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]), (sum_k * SCORING[0]).to(own_k.dtype))
-    tl.store(_tile(dv, batch, keys, kv_head, SIZES[1], SIZES[3], SIZES[5]), sum_v.to(own_k.dtype))
+                queries = block * CONFIG.visited_rows + tl.arange(0, CONFIG.visited_rows)
+                place = batch, batch_group, head, queries[None, :], keys[:, None]
+                q_block = tl.load(_query_rows(q, batch, queries, head, CONFIG, CONFIG.dim))
+                d_out_block = tl.load(_query_rows(d_out, batch, queries, head, CONFIG, CONFIG.value_dim))
+                dot_products = tl.dot(k_block, tl.trans(q_block), input_precision="ieee")
+                s, slope = _scores(dot_products, place, spans, indices, CONFIG, SCORE_MOD, run != WHOLE_RUN)
+                dp = tl.dot(v_block, tl.trans(d_out_block), input_precision="ieee")
+                lse, terms = _load_per_query(per_query, batch, head, queries[None, :], CONFIG)
+                p, ds = BACKWARD_STEP(s - lse, dp, _dropout_factor(place, indices, CONFIG, DROPOUT), *terms)
+                if SCORE_MOD is not None:
+                    ds = THROUGH_SCORE_MOD(ds, slope)
+                dv_sum = tl.dot(p.to(k_block.dtype), d_out_block, dv_sum, input_precision="ieee")
+                dk_sum = tl.dot(ds.to(k_block.dtype), q_block, dk_sum, input_precision="ieee")
+
+    tl.store(_key_rows(dk, batch, keys, kv_head, CONFIG, CONFIG.dim), (dk_sum * CONFIG.scale).to(k_block.dtype))
+    tl.store(_key_rows(dv, batch, keys, kv_head, CONFIG, CONFIG.value_dim), dv_sum.to(k_block.dtype))
