@@ -51,11 +51,14 @@ def flax_attention_fn(pattern: Pattern, *, backend: BackendName = "auto", **opti
         precision: Any = None,  # Products are always summed in float32, and float32 inputs get the highest precision.
         module: Any = None,
         is_causal: bool = False,
+        input_positions: Array | None = None,
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
     ) -> Float[Array, "*batch queries heads value_dim"]:
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
             raise InputError("flax_attention_fn runs fused kernels, which cannot use the module's own einsums.")
+        if input_positions is not None:
+            raise InputError("flax_attention_fn applies no RoPE, so it takes no input_positions. Rotate q and k first.")
         if bias is not None and options.get("bias") is not None:
             raise InputError("flax_attention_fn was given a bias twice: as an option, and in the call.")
         batch_shape = query.shape[:-3]
