@@ -17,12 +17,12 @@ import truth
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from attnlab.attention import backends
-from attnlab.attention.attend import run_attention
 from attnlab.attention.backends.hopper import Hopper
 from attnlab.attention.backends.tpu import Tpu
 from attnlab.attention.backends.triton import Triton
 from attnlab.attention.devices import current_device
 from attnlab.attention.inputs import prepare
+from attnlab.attention.running import run_attention
 
 # For each kernel: its backend, and what stands in for its device.
 KERNELS = {
@@ -49,7 +49,7 @@ def both_passes(backend, call, d_out, **d_statistics):
 
     (out, _), vjp_fn, stats = jax.vjp(attend, call.q, call.k, call.v, has_aux=True)
     gradients = dict(zip(("dq", "dk", "dv"), vjp_fn((d_out, d_statistics)), strict=True))
-    return {"out": out, "entropy": stats.entropy, "visible": stats.visible, **gradients}
+    return {"out": out, "entropy": stats.entropy, "max_logit": stats.max_logit, "visible": stats.visible, **gradients}
 
 
 STATISTICS = ("entropy", "lse")
@@ -63,6 +63,16 @@ with_statistics = pytest.mark.parametrize(
 def cotangents_of(statistics, q):
     rng, shape = np.random.default_rng(1), q.swapaxes(1, 2).shape[:3]
     return {name: rng.standard_normal(shape, np.float32) for name in statistics}
+
+
+def dropout_factors(q, k, dropout_rate, dropout_key, query_offset=None, **_):
+    """The whole matrix of factors that `attend` draws from that key, in NumPy."""
+    batch, queries, heads, _ = q.shape
+    keys = k.shape[1]
+    first = keys - queries if query_offset is None else query_offset
+    seed = jax.random.bits(dropout_key, dtype=jnp.uint32)
+    places = np.ogrid[:batch, :heads, first : first + queries, :keys]
+    return truth.kept_by_dropout(int(seed), dropout_rate, *places) / (1 - dropout_rate)
 
 
 @functools.cache
@@ -80,10 +90,12 @@ class Backend:
     def __str__(self):
         return f"{self.name}-{self.dtype}"
 
-    def inputs(self, batch=1, queries=200, keys=None, heads=2, kv_heads=None, dim=16, seed=0):
+    def inputs(self, batch=1, queries=200, keys=None, heads=2, kv_heads=None, dim=16, seed=0, value_dim=None):
         """q, k, v and the output's gradient."""
-        rng, kv = np.random.default_rng(seed), (batch, keys or queries, kv_heads or heads, dim)
-        shapes = [(batch, queries, heads, dim), kv, kv, (batch, queries, heads, dim)]
+        rng = np.random.default_rng(seed)
+        query_axes = batch, queries, heads
+        key_axes = batch, keys or queries, kv_heads or heads
+        shapes = [(*query_axes, dim), (*key_axes, dim), (*key_axes, value_dim or dim), (*query_axes, value_dim or dim)]
         return [rng.standard_normal(shape).astype(jnp.dtype(self.dtype)) for shape in shapes]
 
     @contextlib.contextmanager
@@ -109,21 +121,34 @@ class Backend:
             call = dataclasses.replace(call, parts=parts, mask=None, packed=False)
         with self.running() as backend:
             found = both_passes(backend, call, d_out, **cotangents_of(through, q))
-            return {name: np.asarray(value).astype(float) for name, value in found.items()}
+            return {name: np.asarray(value).astype(float) for name, value in found.items() if value is not None}
 
-    def check(self, inputs, pattern, *, segment_ids=None, score_mod=None, through=(), **options):
+    def check(self, inputs, pattern, *, segment_ids=None, score_mod=None, through=(), check_max_logit=True, **options):
         """`score_mod` takes an array module first."""
         q, k = inputs[:2]
         seen = truth.mask(pattern, len(q), q.shape[1], k.shape[1], segment_ids, options.get("query_offset"))
         keep = getattr(pattern, "k", None)
         d_statistics = cotangents_of(through, q)
-        expected = statistics_truth.attention(*inputs, seen, d_statistics, keep=keep, score_mod=score_mod, **options)
+        truth_options = {name: value for name, value in options.items() if "dropout" not in name}
+        if "dropout_rate" in options:
+            truth_options["dropout"] = dropout_factors(q, k, **options)
+        expected = statistics_truth.attention(
+            *inputs, seen, d_statistics, keep=keep, score_mod=score_mod, **truth_options
+        )
         score_mod = score_mod and with_jnp(score_mod)
         actual = self.run(*inputs, pattern, segment_ids=segment_ids, score_mod=score_mod, through=through, **options)
-        np.testing.assert_array_equal(actual["visible"], np.minimum(seen.sum(-1), keep or np.inf))
+        visible = (seen[:, None] & options.get("mask", True)).sum(-1).max(axis=1)
+        np.testing.assert_array_equal(actual["visible"], np.minimum(visible, keep or np.inf))
         for name in ("out", "entropy", "dq", "dk", "dv"):
             self.assert_close(actual[name], expected[name], name)
+        if "max_logit" in actual and check_max_logit:
+            np.testing.assert_allclose(actual["max_logit"], expected["max_logit"], rtol=1e-5, atol=self.logit_tolerance)
         return actual, expected
+
+    @property
+    def logit_tolerance(self):
+        """Scores are float32 for every type of input, but a GPU's tanh is approximate."""
+        return 1e-4 if self.dtype == "float32" else 2e-3
 
     def assert_close(self, actual, expected, name=""):
         if self.dtype == "float32":

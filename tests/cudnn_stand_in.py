@@ -14,12 +14,13 @@ from jax.interpreters import mlir
 calls = []  # the operations that have run, as "forward" or "backward" and "plain" or "packed"
 
 
-def sequences(q, k, lengths, key_lengths, offsets, key_offsets):
+def sequences(q, k, v, lengths, key_lengths, offsets, key_offsets):
     """The tokens of each sequence, counted through the flattened batch."""
     if offsets.ndim == 1:
         starts = [np.arange(len(x)) * x.shape[1] for x in (q, k)]
         lengths, key_lengths = (np.full(len(x), x.shape[1]) for x in (q, k))
     else:
+        assert v.shape == k.shape, "the offsets of the keys address the values too"
         starts = [each.ravel() // x[0, 0].size for each, x in ((offsets, q), (key_offsets, k))]
     for query, count, key, key_count in zip(starts[0], lengths.ravel(), starts[1], key_lengths.ravel(), strict=False):
         yield slice(query, query + count), slice(key, key + key_count)
@@ -40,15 +41,15 @@ def scores(q, k, *, scale, mask_type, sliding_window_length, **_):
 def forward(q, k, v, _bias, *layout, **options):
     calls.append(("forward", "plain" if layout[2].ndim == 1 else "packed"))
     Q, K, V = (by_head(x, q.shape[2]) for x in (q, k, v))
-    out = np.full_like(Q, np.nan)
+    out = np.full((*Q.shape[:2], v.shape[3]), np.nan)
     lse = np.full((max(layout[0].size, len(q)), q.shape[2], q.shape[1]), np.nan, np.float32)
-    for index, (queries, keys) in enumerate(sequences(q, k, *layout[:4])):
+    for index, (queries, keys) in enumerate(sequences(q, k, v, *layout[:4])):
         s = scores(Q[:, queries], K[:, keys], **options)
         if s.size:
             total = s.max(axis=-1) + np.log(np.exp(s - s.max(axis=-1, keepdims=True)).sum(axis=-1))
             lse[index, :, : s.shape[1]] = total
             out[:, queries] = np.exp(s - total[..., None]) @ V[:, keys]
-    return [out.swapaxes(0, 1).reshape(q.shape).astype(q.dtype), lse][: 1 + options["is_training"]]
+    return [out.swapaxes(0, 1).reshape(*q.shape[:3], -1).astype(q.dtype), lse][: 1 + options["is_training"]]
 
 
 def backward(q, k, v, _bias, *rest, **options):
@@ -56,11 +57,11 @@ def backward(q, k, v, _bias, *rest, **options):
     calls.append(("backward", "plain" if layout[2].ndim == 1 else "packed"))
     Q, K, V, OUT, D_OUT = (by_head(x, q.shape[2]) for x in (q, k, v, out, d_out))
     dq, dk, dv = (np.full_like(x, np.nan) for x in (Q, K, V))
-    for index, (queries, keys) in enumerate(sequences(q, k, *layout[:4])):
-        s, upstream = scores(Q[:, queries], K[:, keys], **options), D_OUT[:, queries]
+    for index, (queries, keys) in enumerate(sequences(q, k, v, *layout[:4])):
+        s, cotangent = scores(Q[:, queries], K[:, keys], **options), D_OUT[:, queries]
         p = np.exp(s - lse[index, :, : s.shape[1], None])
-        ds = p * (upstream @ V[:, keys].mT - (upstream * OUT[:, queries]).sum(-1, keepdims=True)) * options["scale"]
-        dq[:, queries], dk[:, keys], dv[:, keys] = ds @ K[:, keys], ds.mT @ Q[:, queries], p.mT @ upstream
+        ds = p * (cotangent @ V[:, keys].mT - (cotangent * OUT[:, queries]).sum(-1, keepdims=True)) * options["scale"]
+        dq[:, queries], dk[:, keys], dv[:, keys] = ds @ K[:, keys], ds.mT @ Q[:, queries], p.mT @ cotangent
 
     def like(gradient, x):
         return gradient.swapaxes(0, 1).reshape(*x.shape[:3], -1, x.shape[3]).sum(axis=3).astype(x.dtype)

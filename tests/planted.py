@@ -18,10 +18,10 @@ class Planted(KernelBackend):
 
     name = "pallas"
 
-    def kernel(self, call, part):
+    def kernel(self, inputs, part):
         return self
 
-    def forward(self, problem, entropy):
+    def forward(self, inputs, with_stats):
         if self.tuning == "does not compile":
             raise NotImplementedError("no such instruction")
         if self.tuning == "crashes":
@@ -31,17 +31,23 @@ class Planted(KernelBackend):
         if self.tuning == "hangs":
             jax.debug.callback(released.wait)
         if self.tuning == "sees one key too few":  # and only in the late rows, where that changes the output least
-            problem = dataclasses.replace(problem, start=problem.start + (problem.end - problem.start > 300))
-        result = xla.forward(problem, entropy)
+            inputs = dataclasses.replace(inputs, start=inputs.start + (inputs.end - inputs.start > 300))
+        if self.tuning == "keeps every weight":
+            inputs = dataclasses.replace(inputs, scoring=dataclasses.replace(inputs.scoring, dropout=None))
+        result = xla.forward(inputs, with_stats)
+        if self.tuning == "wrong max_logit" and with_stats:
+            result = result._replace(max_logit=result.max_logit * 1.44)
+        if self.tuning == "wrong without statistics" and not with_stats:
+            result = result._replace(out=2 * result.out)
         if self.tuning == "writes to padding":
-            is_padding = (problem.end == problem.start).mT[..., None]
+            is_padding = (inputs.end == inputs.start).mT[..., None]
             result = result._replace(out=result.out + is_padding.astype(result.out.dtype))
         return result._replace(entropy=result.entropy + 0.02 * (self.tuning == "wrong entropy"))
 
-    def backward(self, problem, upstream):
+    def backward(self, inputs, cotangents):
         if self.tuning == "drops the entropy term":
-            upstream = upstream._replace(d_entropy=None)
-        gradients = xla.backward(problem, upstream)
+            cotangents = cotangents._replace(d_entropy=None)
+        gradients = xla.backward(inputs, cotangents)
         return gradients._replace(k=2 * gradients.k) if self.tuning == "wrong" else gradients
 
 

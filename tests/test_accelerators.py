@@ -17,6 +17,7 @@ from attnlab import Alibi, Causal, Full, InputError, Strided, TopK, Window
 from attnlab.attention import backends, selection
 from attnlab.attention.devices import current_device
 from attnlab.attention.inputs import prepare
+from attnlab.attention.running import run_attention
 from attnlab.data.batches import Batch
 from attnlab.kernels import blocks
 from attnlab.models.build import abstract_model
@@ -26,11 +27,16 @@ from attnlab.training.step import Stepper
 
 A100, H100, B200, T4, TPU = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA B200", "Tesla T4", "TPU v5 lite"
 PACKED = {"segment_ids": np.ones((1, 64), np.int32)}
+DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
 
 
-def call_of(pattern, shape=(1, 64, 3, 64), dtype="bfloat16", **options):
+def call_of(pattern, shape=(1, 64, 3, 64), dtype="bfloat16", value_dim=None, **options):
     x = jax.ShapeDtypeStruct(shape, dtype)
-    return jax.eval_shape(lambda x: prepare(x, x, x, pattern, **options), x)
+    v = x.update(shape=(*shape[:3], value_dim or shape[3]))
+    return jax.eval_shape(lambda x, v: prepare(x, x, v, pattern, **options), x, v)
+
+
+LATENT = call_of(Causal(), (1, 64, 3, 192), value_dim=128)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +60,14 @@ def call_of(pattern, shape=(1, 64, 3, 64), dtype="bfloat16", **options):
         (A100, call_of(Strided(8192), (2, 32768, 4, 256)), "xla"),  # each 4 rows would be padded to 128
         (T4, call_of(Causal(), dtype="float16"), "xla"),
         (TPU, call_of(Strided(4)), "pallas xla"),
+        (H100, call_of(Causal(), value_dim=32), "cudnn pallas triton xla"),
+        (H100, call_of(Causal(), value_dim=512), "xla"),
+        (H100, LATENT, "cudnn triton xla"),
+        (A100, LATENT, "triton xla"),
+        (TPU, LATENT, "pallas xla"),
+        (H100, call_of(Causal(), **DROPOUT), "triton xla"),
+        (TPU, call_of(Causal(), **DROPOUT), "xla"),
+        (H100, call_of(Full(), mask=np.arange(64) % 2 == 0), "xla"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -115,10 +129,10 @@ def test_a_model_computes_in_bfloat16_where_the_device_has_it(card, dtype):
         assert jax.eval_shape(lambda model: model.read(np.ones((1, 4), int)).hidden, model).dtype == dtype
 
 
-def lowered(card, dim, pattern, score_mod, through):
+def lowered(card, dim, pattern, score_mod, through, value_dim=None):
     def run(q, k):
-        call = prepare(q, k, k, pattern, score_mod=score_mod)
-        return both_passes(selection.choose("pallas", call), call, q, **cotangents_of(through, q))
+        call = prepare(q, k, k[..., :value_dim], pattern, score_mod=score_mod)
+        return both_passes(selection.choose("pallas", call), call, q[..., :value_dim], **cotangents_of(through, q))
 
     q, k = (jax.ShapeDtypeStruct((2, 1100, heads, dim), jnp.bfloat16) for heads in (6, 2))
     with on_card(card):
@@ -149,7 +163,7 @@ def test_pallas_lowers_for_cuda(dim, pattern, score_mod, through):
     ids=["sinks", "strided"],
 )
 def test_pallas_lowers_for_a_tpu(pattern, score_mod, through):
-    assert lowered(TPU, 96, pattern, score_mod, through).count("@tpu_custom_call") == 6
+    assert lowered(TPU, 192, pattern, score_mod, through, value_dim=96).count("@tpu_custom_call") == 6
 
 
 def traced_step(card, sizes, **settings):
@@ -190,7 +204,7 @@ def test_triton_writes_ptx_that_an_older_toolkit_reads(capability, newest):
     pytest.importorskip("jax_triton")
     backend = backends.Triton(compute_capability=capability)
     with launches() as launch:
-        jax.eval_shape(lambda call: backend.attend(call, True), call_of(Causal()))
+        jax.eval_shape(lambda call: run_attention(call, backend, True), call_of(Causal()))
     assert launch.call_args.kwargs["backend_options"]["ptx_version"] <= newest
 
 

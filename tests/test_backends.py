@@ -20,6 +20,7 @@ from backends import (
     all_score_mods,
     both_passes,
     cotangents_of,
+    dropout_factors,
     random_packing,
     with_statistics,
 )
@@ -69,11 +70,11 @@ FOLDED = Dilated(9, 2, causal=False)
 SINKS = Window(20, sinks=3)
 
 
-def packed_check(backend, pattern, through=()):
-    """Two rows, and two query heads on one key/value head."""
+def packed_check(backend, pattern, through=(), **options):
+    """Two rows, two query heads on one key/value head, and values that are narrower than the keys."""
     rng = np.random.default_rng(PATTERNS.index(pattern))
-    inputs = backend.inputs(2, 150, heads=2, kv_heads=1, dim=24, seed=PATTERNS.index(pattern))
-    backend.check(inputs, pattern, segment_ids=random_packing(rng, 2, 150), through=through)
+    inputs = backend.inputs(2, 150, heads=2, kv_heads=1, dim=24, value_dim=12, seed=PATTERNS.index(pattern))
+    backend.check(inputs, pattern, segment_ids=random_packing(rng, 2, 150), through=through, **options)
 
 
 @grid("pattern", PATTERNS, hopper=[Window(40, causal=False)], tpu=[Full(), Window(70)], triton=[*ONE_PART, SINKS])
@@ -84,6 +85,28 @@ def test_pattern_equals_its_plain_mask_on_a_random_packing(backend, pattern):
 @grid("pattern", PATTERNS, reference=[SINKS], xla=[SINKS], hopper=[], tpu=[], triton=[])
 def test_gradients_through_the_statistics_on_a_random_packing(backend, pattern):
     packed_check(backend, pattern, STATISTICS)
+
+
+DROPOUT = {"dropout_rate": 0.3, "dropout_key": np.array([1, 2], np.uint32)}
+
+
+@grid("pattern", PATTERNS, [REFERENCE, XLA, TRITON], reference=[], xla=[FOLDED, TopK(7)], triton=[FOLDED])
+def test_every_backend_drops_the_same_weights_in_both_passes(backend, pattern):
+    """The statistics are those before dropout. A dropped weight's score still has a gradient, through score_mod too."""
+    packed_check(backend, pattern, STATISTICS, score_mod=SCORE_MODS["soft_cap"], **DROPOUT)
+
+
+@grid("pattern", PATTERNS, [REFERENCE, XLA], reference=[], xla=[FOLDED, TopK(7)])
+def test_a_mask_hides_keys_from_each_head(backend, pattern):
+    mask = np.random.default_rng(0).random((2, 2, 150, 150)) < 0.6
+    mask[:, 0, 40] = False
+    packed_check(backend, pattern, mask=mask)
+
+
+@grid("widths", [(16, 136), (192, 128)], [XLA, TPU, TRITON], xla=[], tpu=[], triton=[])
+def test_value_widths_that_pad_otherwise_than_the_keys(backend, widths):
+    dim, value_dim = widths
+    backend.check(backend.inputs(queries=140, heads=1, dim=dim, value_dim=value_dim), Causal(), through=STATISTICS)
 
 
 @grid("pattern", PATTERNS, NARROW, xla=[Strided(3), TopK(7)], tpu=[Causal()], triton=[FOLDED])
@@ -155,6 +178,7 @@ def test_cross_attention_pairs_documents_by_id(backend):
 def test_a_row_that_sees_nothing_gives_zeros(backend, pattern):
     inputs = backend.inputs(queries=6, heads=1, dim=4)
     result = backend.run(*inputs, pattern, segment_ids=np.zeros((1, 6), np.int32))
+    assert (result.pop("max_logit") == -np.inf).all()
     assert not any(value.any() for value in result.values())
 
 
@@ -249,7 +273,7 @@ def test_a_score_mod_may_hide_or_shift_whole_rows_and_be_undefined_outside_the_p
 
     q, *others = backend.inputs(queries=20, heads=1)
     q[:, 12:] = 0
-    backend.check([q, *others], Causal(), score_mod=score_mod, through=through)
+    backend.check([q, *others], Causal(), score_mod=score_mod, through=through, check_max_logit=False)
 
 
 @grid("scale", [0.0, -0.3, 0.7], hopper=[-0.3], tpu=[], triton=[0.0])
@@ -294,6 +318,25 @@ def test_vmap_of_both_passes(backend, mapped, through):
         actual = jax.jit(jax.vmap(of_one, (0, axis, axis, 0, 0)))(q[:, None], *keys, *cotangents)
         for name in ("out", "entropy", "dq", "dk", "dv"):
             backend.assert_close(np.asarray(actual[name][:, 0]).astype(float), expected[name], name)
+
+
+@grid("mapped", ["q", "key"], [TRITON], triton=["key"])
+def test_dropout_under_vmap_is_that_of_each_call_alone(backend, mapped):
+    q, k, v, d_out = backend.inputs(queries=6, heads=1, dim=4)
+    qs = np.stack([q, 2 * q if mapped == "q" else q])
+    keys = np.array([[1, 2], [1, 2 if mapped == "q" else 3]], np.uint32)
+    with backend.running() as chosen:
+
+        def of_one(q, key):
+            return both_passes(chosen, prepare(q, k, v, Full(), dropout_rate=0.5, dropout_key=key), d_out)
+
+        mapped_call = jax.jit(jax.vmap(of_one, (0, None) if mapped == "q" else (None, 0)))
+        actual = jax.device_get(mapped_call(qs, keys[0]) if mapped == "q" else mapped_call(q, keys))
+    for index in range(2):
+        factors = dropout_factors(q, k, 0.5, keys[index])
+        expected = truth.attention(qs[index], k, v, d_out, truth.mask(Full(), 1, 6, 6), dropout=factors)
+        for name in ("out", "dq", "dk", "dv"):
+            backend.assert_close(actual[name][index], expected[name], name)
 
 
 @pytest.mark.parametrize("levels", [3, 10_000])

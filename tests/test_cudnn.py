@@ -46,7 +46,9 @@ def check(backend, inputs, pattern, **options):
 @pytest.mark.parametrize("way", PACKINGS)
 @pytest.mark.parametrize("pattern", [Full(), Window(40)], ids=str)
 def test_each_packing_takes_its_way_to_the_plain_masks_result(pattern, way, calls):
-    check(CUDNN, CUDNN.inputs(2, 300, heads=4, kv_heads=2), pattern, segment_ids=PACKINGS[way].astype(np.int32))
+    """For the packed layout, values that are narrower than the keys must be padded."""
+    inputs = CUDNN.inputs(2, 300, heads=4, kv_heads=2, value_dim=8 if pattern == Full() else None)
+    check(CUDNN, inputs, pattern, segment_ids=PACKINGS[way].astype(np.int32))
     expected = [] if way == "fallback" else [("backward", way), ("forward", way), ("forward", way)]
     assert sorted(calls) == expected or not STANDS_IN
 
@@ -59,7 +61,8 @@ def test_random_packings(seed):
 
 @pytest.mark.parametrize(("pattern", "keys"), [(Full(), 96), (Causal(), 64), (Window(99), 64)], ids=str)
 def test_calls_with_no_segment_ids(pattern, keys):
-    check(CUDNN, CUDNN.inputs(queries=64, keys=keys, heads=4, kv_heads=2), pattern, scale=0.2)
+    actual, _ = check(CUDNN, CUDNN.inputs(queries=64, keys=keys, heads=4, kv_heads=2, value_dim=8), pattern, scale=0.2)
+    assert "max_logit" not in actual
 
 
 @pytest.mark.parametrize("through", [("lse",), ("entropy",)], ids=str)

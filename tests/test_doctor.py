@@ -162,6 +162,27 @@ def test_a_sound_kernel_passes_the_check_of_the_entropys_gradient_and_stands_in_
     assert Estimating() not in [check.backend for check in examining.checks_for(THROUGH_ENTROPY, current_device())]
 
 
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [
+        ("wrong max_logit", "the max_logit differs"),
+        ("wrong without statistics", "the forward output differs"),
+        ("keeps every weight", "the dk differs"),
+    ],
+)
+def test_a_check_covers_the_largest_logit_dropout_and_both_variants_of_the_forward_pass(fault, why):
+    kind = CallKind("causal", 64, 8, "float32", value_dim=4, dropout=True)
+    verdict = worker.prepare(Check(Planted(fault), kind, current_device()))()
+    assert verdict.outcome == "wrong" and why in verdict.cause
+
+
+def test_a_value_width_and_dropout_make_kinds_with_verdicts_of_their_own():
+    for change in ({"value_dim": 4}, {"dropout": True}):
+        kind = dataclasses.replace(OF_THE_LIBRARY_CALL, **change)
+        assert CallKind.of(kind.abstract_example(current_device())) == kind
+        assert verdicts.recall(Check(backends.XLA, kind, current_device())) is None
+
+
 @pytest.mark.parametrize("fault", ["sees one key too few", "wrong entropy"])
 def test_a_check_finds_small_faults_in_16_bits(fault):
     kind = dataclasses.replace(OF_THE_LIBRARY_CALL, dtype="bfloat16")
@@ -278,7 +299,7 @@ def test_a_kinds_example_is_of_that_kind(pattern, length, options, expected):
     q, k = (jax.ShapeDtypeStruct((1, length, heads, 64), "bfloat16") for heads in (6, 2))
     kind = CallKind.of(jax.eval_shape(lambda q, k: prepare(q, k, k, pattern, **options), q, k))
     assert str(kind) == f"{expected}, head width 64, bfloat16, grouped" + ", score_mod" * bool(options)
-    assert CallKind.of(kind.abstract_call(Device("gpu", "any"))) == kind
+    assert CallKind.of(kind.abstract_example(Device("gpu", "any"))) == kind
 
 
 def test_the_tpu_kernel_serves_every_usual_example():

@@ -36,8 +36,13 @@ def mask(pattern, batch, queries, keys, segment_ids=None, query_offset=None):
     return seen
 
 
-def attention(q, k, v, d_out, seen, *, keep=None, scale=None, score_mod=None, bias=None, query_offset=None):
-    """`score_mod` takes NumPy as its first argument. Its slope is taken by central differences."""
+def attention(
+    q, k, v, d_out, seen, *, keep=None, scale=None, score_mod=None, bias=None, query_offset=None, mask=True, dropout=1.0
+):
+    """`score_mod` takes NumPy as its first argument. Its slope is taken by central differences.
+
+    `mask` and `dropout` broadcast to [batch, heads, queries, keys]. The second is the factor for each weight.
+    """
     q, k, v, d_out = (np.asarray(x, np.float64) for x in (q, k, v, d_out))
     (batch, queries, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
     q, k, v, d_out = (np.repeat(x, heads // x.shape[2], 2).swapaxes(1, 2) for x in (q, k, v, d_out))
@@ -49,17 +54,19 @@ def attention(q, k, v, d_out, seen, *, keep=None, scale=None, score_mod=None, bi
         with np.errstate(all="ignore"):
             slope = (score_mod(np, scores + 1e-5, *where) - score_mod(np, scores - 1e-5, *where)) / 2e-5
             scores, slope = score_mod(np, scores, *where), np.nan_to_num(slope)
-    scores = np.where(seen[:, None], scores + (0 if bias is None else np.asarray(bias, np.float64)), -np.inf)
+    scores = np.where(seen[:, None] & mask, scores + (0 if bias is None else np.asarray(bias, np.float64)), -np.inf)
     if keep:
         scores = np.where(np.argsort(np.argsort(-scores, kind="stable")) < keep, scores, -np.inf)
     p = np.exp(scores - np.maximum(scores.max(-1, keepdims=True), -1e300))
     p /= np.maximum(p.sum(-1, keepdims=True), 1e-300)
-    dp = d_out @ v.mT
+    dp = d_out @ v.mT * dropout
     d_scores = p * (dp - (p * dp).sum(-1, keepdims=True))
     ds = d_scores * slope * scale
-    dk, dv = (x.reshape(batch, kv_heads, -1, keys, dim).sum(2).swapaxes(1, 2) for x in (ds.mT @ q, p.mT @ d_out))
+    by_query_head = ds.mT @ q, (p * dropout).mT @ d_out
+    dk, dv = (x.reshape(batch, kv_heads, heads // kv_heads, keys, -1).sum(2).swapaxes(1, 2) for x in by_query_head)
     return {
-        "out": (p @ v).swapaxes(1, 2),
+        "out": (p * dropout @ v).swapaxes(1, 2),
+        "max_logit": scores.max(-1),
         "entropy": -(p * np.log2(np.where(p > 0, p, 1))).sum(-1),
         "dq": (ds @ k).swapaxes(1, 2),
         "dk": dk,
@@ -67,6 +74,16 @@ def attention(q, k, v, d_out, seen, *, keep=None, scale=None, score_mod=None, bi
         "d_scores": d_scores,
         "weights": p,
     }
+
+
+def kept_by_dropout(seed, rate, batch, head, query, key, salt=0):
+    """Dropout's hash in 64-bit NumPy integers. Resumed runs rely on it staying the same."""
+    state = seed
+    for counter in (salt, batch, head, query, key):
+        state = (state + np.asarray(counter, np.uint64) * 0x9E3779B9) % 2**32
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            state = (state ^ (state >> shift)) * multiplier % 2**32
+    return state >= int(rate * 2**32)
 
 
 def streaming_attention(q, k, v, window, segment_ids, *, frequencies, gain=1.0, slopes=0.0, bias=0.0):

@@ -8,29 +8,34 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh
 
-AMPERE, HOPPER = 80, 90  # compute capabilities
+# Compute capabilities.
+AMPERE = 80
+HOPPER = 90
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
+    """What the choice of a backend needs to know about a device."""
+
     platform: str  # "cpu", "gpu" or "tpu"
     name: str
     compute_capability: int = 0  # of an NVIDIA GPU, such as 90 for 9.0
-    ordinal: int | None = None  # among those that this process sees. None: it is only a target to compile for
+    ordinal: int | None = None  # among this process's devices, or None if it is only a target to compile for
     runtime: str = ""  # the versions of the libraries that drive it
 
     @property
     def has_bfloat16(self) -> bool:
-        """Whether its matrix units multiply that type."""
-        return self.platform != "cpu" and not 0 < self.compute_capability < AMPERE
+        """Whether its matrix units multiply bfloat16."""
+        is_before_ampere = 0 < self.compute_capability < AMPERE
+        return self.platform != "cpu" and not is_before_ampere
 
     def as_target(self) -> AbstractMesh:
-        """Under this mesh, functions are traced and lowered for one such device."""
+        """A mesh under which functions are traced and lowered for one such device."""
         return AbstractMesh((1,), ("target",), abstract_device=AbstractDevice(self.name, None, self.platform))
 
 
 def device_of(x: jax.Array) -> Device:
-    """Of an array, a tracer, or only a shape."""
+    """The device that holds an array. For a tracer or a shape, it is the device that is being traced for."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
         return _present(min(x.sharding.addressable_devices, key=operator.attrgetter("id")))
     return _resolve(jax.typeof(x).sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device)
@@ -42,6 +47,7 @@ def current_device() -> Device:
 
 
 def _resolve(abstract: AbstractDevice | None) -> Device:
+    """JAX's default device, unless a mesh names another kind of device."""
     chosen = jax.config.jax_default_device  # a device, a platform's name or None
     default = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
     if abstract is None or abstract.device_kind == default.device_kind:
@@ -51,7 +57,9 @@ def _resolve(abstract: AbstractDevice | None) -> Device:
 
 @functools.cache
 def _present(device: Any) -> Device:
-    runtime, capability = device.client.platform_version, 0
+    """Describes a device that this process has."""
+    runtime = device.client.platform_version
+    capability = 0
     if device.platform == "gpu" and "cuda" in runtime:
         from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
 
@@ -62,7 +70,7 @@ def _present(device: Any) -> Device:
 
 @functools.cache
 def _absent(device: AbstractDevice) -> Device:
-    """An abstract device has only a product name, for which JAX knows the compute capability."""
+    """Describes a device that is not here. It has only a product name, whose compute capability JAX knows."""
     if device.platform in ("cpu", "tpu"):
         return Device(device.platform, device.device_kind)
     from jax._src.pallas.triton import gpu_info

@@ -1,4 +1,9 @@
-"""Chooses a backend for a call: the fastest that has passed its check on this device, for that kind of call."""
+"""Chooses a backend for a call: the fastest that has passed its check on this device, for that kind of call.
+
+1. Each backend says whether it can serve the call.
+2. The call is reduced to its kind, and each of those backends is checked on that kind unless it has a verdict already.
+3. The backends that passed are ranked by their times, and the first is taken.
+"""
 
 import contextlib
 import dataclasses
@@ -24,10 +29,11 @@ from attnlab.threads import in_own_thread
 
 logger = logging.getLogger(__name__)
 
-FIRST_START_SECONDS = 55  # for the checks that a command needs
-# A function that is traced on a CPU may yet be lowered for an accelerator, or interpreted.
+FIRST_START_SECONDS = 55  # the deadline for all the checks that a command needs
+# A function that is traced on a CPU may yet be lowered for an accelerator, or interpreted. So if it names a backend
+# that no CPU runs, it is taken to be meant for this device.
 _STAND_IN = Device("gpu", "NVIDIA H100", HOPPER)
-_IN_WORDS = {
+_OUTCOME_IN_WORDS = {
     "wrong": "gave wrong results",
     "failed": "failed",
     "crashed": "crashed",
@@ -38,12 +44,21 @@ _IN_WORDS = {
 
 @dataclasses.dataclass
 class Policy:
-    """How this process comes by its verdicts. The default suits a library, which knows nothing of its caller."""
+    """How this process gets its verdicts. The defaults suit a library, which knows nothing of its caller.
 
-    in_children: bool = False  # missing checks run in child processes
-    hosts_agree: bool = False  # every host traces the same calls in the same order, so they can compare verdicts
-    preferred: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # labels, for each kind of call
-    rankings: dict[tuple[Check, ...], list[Backend]] = dataclasses.field(default_factory=dict)  # those made so far
+    Attributes:
+        in_children: missing checks run in child processes.
+        hosts_agree: every host traces the same calls in the same order, so the hosts can compare their verdicts.
+        preferred: for each kind of call, labels of backends in an order that overrides the timings.
+        rankings: the rankings made so far.
+        attempted: the checks that this process has already tried to run.
+        reported: the checks whose failure it has already warned of.
+    """
+
+    in_children: bool = False
+    hosts_agree: bool = False
+    preferred: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    rankings: dict[tuple[Check, ...], list[Backend]] = dataclasses.field(default_factory=dict)
     attempted: set[Check] = dataclasses.field(default_factory=set)
     reported: set[Check] = dataclasses.field(default_factory=set)
 
@@ -70,26 +85,38 @@ def policy(**changes: Any) -> Iterator[Policy]:
         _policy = outer
 
 
-def choose(requested: BackendName | Backend, call: AttentionInputs, exact_entropy: bool = True) -> Backend:
-    """The backend to run. With `exact_entropy`, it must give each query's, and not only each head's mean."""
+def choose(requested: BackendName | Backend, inputs: AttentionInputs, exact_entropy: bool = True) -> Backend:
+    """The backend to run, bound to its device.
+
+    Args:
+        requested: "auto", a backend's name, or a `Backend`, which is returned unchecked.
+        exact_entropy: the backend must give each query's entropy, and not only each head's mean.
+
+    Raises:
+        InputError: if no backend of that name can serve the inputs, or none has passed its check.
+    """
     if isinstance(requested, Backend):
         return requested
-    device, able = _able(requested, call, exact_entropy)
-    fallbacks = _fallbacks(able, call, device)
-    checks = _checks(able, fallbacks, call, device)
+    device, able = _able(requested, inputs, exact_entropy)
+    fallbacks = _fallbacks(able, inputs, device)
+    checks = _checks(able, fallbacks, inputs, device)
     ranking = [*able, *fallbacks] if checks is None else _ranking(checks)
-    if (chosen := next((backend for backend in ranking if backend in able), None)) is None:
+    chosen = next((backend for backend in ranking if backend in able), None)
+    if chosen is None:
         failures = " ".join(_failure(check) or "" for check in checks or () if check.backend in able)
-        advice = "`attnlab doctor` checks again." + " Use the backend 'auto'." * (requested != "auto")
+        advice = "`attnlab doctor` checks again."
+        if requested != "auto":
+            advice += " Use the backend 'auto'."
         raise InputError(f"No {requested!r} backend has passed on {device.name} for this call. {failures} {advice}")
     fallback = next((backend for backend in ranking if backend in fallbacks), XLA)
     return chosen.bound_to(device, fallback.bound_to(device, XLA))
 
 
 def for_entropy_gradient(kind: CallKind, device: Device, chosen: KernelBackend) -> KernelBackend:
-    """The backend to take a gradient through the entropy, for which a kernel's backward pass is another program.
+    """The backend that takes a gradient through the entropy, which is another variant of a kernel's backward pass.
 
-    Few calls need it, so it is checked only when one does. If `chosen` has not passed, its default tuning is next.
+    Few calls need that variant, so it is checked only when one does. The answer is the first that passes of `chosen`,
+    its default tuning, and XLA.
     """
     if device.ordinal is None or chosen == XLA:
         return chosen
@@ -103,23 +130,22 @@ def for_entropy_gradient(kind: CallKind, device: Device, chosen: KernelBackend) 
     return XLA
 
 
-def needed_checks(requested: BackendName, call: AttentionInputs) -> tuple[Check, ...]:
-    """All that `choose` could ask for. It raises as `choose` would for a named backend that cannot serve."""
-    device, able = _able(requested, call, exact_entropy=False)
-    return _checks(able, _fallbacks(able, call, device), call, device) or ()
+def needed_checks(requested: BackendName, inputs: AttentionInputs) -> tuple[Check, ...]:
+    """Every check that `choose` could ask for. Like `choose`, it raises if a named backend cannot serve."""
+    device, able = _able(requested, inputs, exact_entropy=False)
+    return _checks(able, _fallbacks(able, inputs, device), inputs, device) or ()
 
 
 def examine(checks: Iterable[Check]) -> None:
-    """Runs those that have no verdict yet. A process attempts each once."""
+    """Runs the checks that have no verdict yet. A process attempts each check only once."""
     fresh = [check for check in dict.fromkeys(checks) if check not in _policy.attempted]
     _policy.attempted.update(fresh)
-    if _policy.in_children and any(map(_lacks_verdict, fresh)) and fresh[0].device.platform != "tpu":
-        with _one_process_at_a_time(fresh[0].device):
-            if missing := list(filter(_lacks_verdict, fresh)):
-                logger.info(
-                    "Checking the attention kernels on %s. This takes under a minute, once.", fresh[0].device.name
-                )
-                list(examining.in_children(missing, FIRST_START_SECONDS))
+    if _policy.in_children and any(map(_lacks_verdict, fresh)):
+        device = fresh[0].device
+        if device.platform != "tpu":  # a TPU admits one process, and this one has it
+            with _one_process_at_a_time(device):
+                if missing := list(filter(_lacks_verdict, fresh)):  # another process may have run some meanwhile
+                    examine_at_first_start(missing)
     for check in fresh:
         is_risky = check.backend.is_experimental or (check.backend != XLA and verdicts.has_stalled(check))
         if verdicts.recall(check) is None and not is_risky:
@@ -127,7 +153,14 @@ def examine(checks: Iterable[Check]) -> None:
             examining.in_this_process(check)
 
 
+def examine_at_first_start(checks: Sequence[Check]) -> None:
+    """Runs checks of one device in child processes, within the time that a command may spend on them."""
+    logger.info("Checking the attention kernels on %s. This takes under a minute, once.", checks[0].device.name)
+    list(examining.in_children(checks, FIRST_START_SECONDS))
+
+
 def require_device(requested: BackendName, device: Device) -> None:
+    """Raises InputError unless the name is a backend's, and that backend runs on the device."""
     if requested not in get_args(BackendName):
         raise InputError(f"There is no backend {requested!r}. {suggest(requested, get_args(BackendName))}")
     if not any(backend.runs_on(device) for backend in _named(requested)):
@@ -136,15 +169,16 @@ def require_device(requested: BackendName, device: Device) -> None:
 
 
 def _named(requested: BackendName) -> list[Backend]:
+    """The backends and tunings that a name stands for."""
     if requested == "auto":
         return backends.BACKENDS
     return [backend for backend in (*backends.BACKENDS, REFERENCE) if backend.name == requested]
 
 
-def _able(requested: BackendName, call: AttentionInputs, exact_entropy: bool) -> tuple[Device, list[Backend]]:
+def _able(requested: BackendName, inputs: AttentionInputs, exact_entropy: bool) -> tuple[Device, list[Backend]]:
     """The call's device, and the backends of that name which can serve the call there."""
-    device = device_of(call.q)
-    is_traced_on_a_cpu = device.platform == "cpu" and isinstance(call.q, jax.core.Tracer)
+    device = device_of(inputs.q)
+    is_traced_on_a_cpu = device.platform == "cpu" and isinstance(inputs.q, jax.core.Tracer)
     if is_traced_on_a_cpu and not any(backend.runs_on(device) for backend in _named(requested)):
         device = _STAND_IN
     require_device(requested, device)
@@ -152,29 +186,30 @@ def _able(requested: BackendName, call: AttentionInputs, exact_entropy: bool) ->
     def reason(backend: Backend) -> str | None:
         if exact_entropy and not backend.exact_entropy:
             return "gives no statistics for each query, which return_stats asks for"
-        return backend.unsupported_reason(call, device)
+        return backend.unsupported_reason(inputs, device)
 
     reasons = {backend: reason(backend) for backend in _named(requested) if backend.runs_on(device)}
     if all(reasons.values()):
-        raise InputError(f"The {requested} backend {next(iter(reasons.values()))}. Use the backend 'auto' or 'xla'.")
+        first_reason = next(iter(reasons.values()))
+        raise InputError(f"The {requested} backend {first_reason}. Use the backend 'auto' or 'xla'.")
     return device, [backend for backend, why_not in reasons.items() if not why_not]
 
 
-def _fallbacks(able: Sequence[Backend], call: AttentionInputs, device: Device) -> list[Backend]:
-    """Those that could take over what one of `able` leaves undone."""
+def _fallbacks(able: Sequence[Backend], inputs: AttentionInputs, device: Device) -> list[Backend]:
+    """The backends that could be cuDNN's fallback, if `able` has a backend that needs one."""
     if all(backend.exact_entropy for backend in able):
         return []
     exact = (backend for backend in backends.BACKENDS if backend.exact_entropy and backend.runs_on(device))
-    return [backend for backend in exact if not backend.unsupported_reason(call, device)]
+    return [backend for backend in exact if not backend.unsupported_reason(inputs, device)]
 
 
 def _checks(
-    able: Sequence[Backend], fallbacks: Sequence[Backend], call: AttentionInputs, device: Device
+    able: Sequence[Backend], fallbacks: Sequence[Backend], inputs: AttentionInputs, device: Device
 ) -> tuple[Check, ...] | None:
-    """None where there is no kernel to distrust, or no device to try it on."""
+    """The checks of these backends, or None if only plain XLA is left or if the device is not here."""
     if device.ordinal is None or set(able) <= {XLA, REFERENCE}:
         return None
-    checks = examining.checks_for(CallKind.of(call), device)
+    checks = examining.checks_for(CallKind.of(inputs), device)
     return tuple(check for check in checks if check.backend in (*able, *fallbacks))
 
 
@@ -187,8 +222,9 @@ def _ranking(checks: tuple[Check, ...]) -> list[Backend]:
     ranking = fastest_first(found)
     if XLA in found and found[XLA].outcome not in ("passed", "wrong"):
         ranking.append(XLA)  # it is plain XLA, as the rest of the model is, and may only have been too slow to time
-    preferred = list(_policy.preferred.get(str(checks[0].kind), ()))
-    ranking.sort(key=lambda backend: preferred.index(backend.label) if backend.label in preferred else len(preferred))
+    preferred = _policy.preferred.get(str(checks[0].kind), ())
+    places = {label: place for place, label in enumerate(preferred)}
+    ranking.sort(key=lambda backend: places.get(backend.label, len(places)))  # the others keep their order
     for check in checks:
         if check.backend not in ranking and check not in _policy.reported and (failure := _failure(check)):
             logger.warning("%s It is not used. `attnlab doctor` checks again.", failure)
@@ -199,10 +235,11 @@ def _ranking(checks: tuple[Check, ...]) -> list[Backend]:
 
 
 def _agreed(candidates: list[Backend], ranking: list[Backend]) -> list[Backend]:
-    """Those that passed on every host, in the first host's order."""
+    """The candidates that passed on every host, in the first host's order. `ranking` is this host's."""
     places = [ranking.index(backend) if backend in ranking else -1 for backend in candidates]
     by_host = in_own_thread(lambda: hosts.gather(places))
-    agreed = [candidates[index] for index in by_host[0].argsort() if (by_host[:, index] >= 0).all()]
+    passed_everywhere = (by_host >= 0).all(axis=0)
+    agreed = [candidates[index] for index in by_host[0].argsort() if passed_everywhere[index]]
     for backend in ranking:
         if backend not in agreed:
             logger.warning("The %s backend has not passed on every host, so none uses it.", backend.label)
@@ -210,11 +247,11 @@ def _agreed(candidates: list[Backend], ranking: list[Backend]) -> list[Backend]:
 
 
 def _failure(check: Check) -> str | None:
-    """What the user is told. It is no news that an experimental tuning has not been tried."""
+    """The sentence that tells why a backend is not used. There is none for an untried experimental tuning."""
     verdict = verdicts.recall(check) or Verdict("unfinished", "it has hung or crashed on another kind of call")
     if verdict.outcome == "passed" or (verdict.outcome == "unfinished" and check.backend.is_experimental):
         return None
-    return f"The {check.backend.label} backend {_IN_WORDS[verdict.outcome]} ({check.kind}): {verdict.cause}."
+    return f"The {check.backend.label} backend {_OUTCOME_IN_WORDS[verdict.outcome]} ({check.kind}): {verdict.cause}."
 
 
 def _lacks_verdict(check: Check) -> bool:
@@ -224,7 +261,10 @@ def _lacks_verdict(check: Check) -> bool:
 
 @contextlib.contextmanager
 def _one_process_at_a_time(device: Device) -> Iterator[None]:
-    """The tasks of a job and the arms of a sweep start together. One checks, and the others read its verdicts."""
+    """A lock on the device's verdicts.
+
+    The tasks of a job and the arms of a sweep start together. One runs the checks, and the others read its verdicts.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a cache that cannot be written, or a wait that outlasts any checking
             stack.enter_context(filelock.FileLock(verdicts.folder_of(device) / ".lock", 2 * FIRST_START_SECONDS))

@@ -1,4 +1,4 @@
-"""attnlab doctor"""
+"""`attnlab doctor`: checks and times every attention backend on this machine."""
 
 import argparse
 import logging
@@ -33,14 +33,17 @@ def run(options: argparse.Namespace) -> int:
     found = dict(track(examining.in_children(checks, deadline - time.monotonic()), "Checking", len(checks)))
     results = report.results(device, {check: found[check] for check in checks})
     print(to_json(results) if options.json else report.as_text(results))
-    return int(any(row["outcome"] not in ("passed", "unfinished") for row in results["checks"]))
+    any_failed = any(row["outcome"] not in ("passed", "unfinished") for row in results["checks"])
+    return 1 if any_failed else 0
 
 
 def _kinds_of_config(options: argparse.Namespace, device: Device) -> list[CallKind]:
+    """The kinds of call that the configured model makes on this device."""
     config = Config([*read_configs(options.config or ()), *flag_statements(options)])
-    experiment = config.experiment().continuing({"model": {"dtype": "bfloat16" if device.has_bfloat16 else "float32"}})
+    default_dtype = "bfloat16" if device.has_bfloat16 else "float32"  # this process itself sees only the CPU
+    experiment = config.experiment().continuing({"model": {"dtype": default_dtype}})
     config.require_flags_read()
     model = with_vocabulary(experiment.model, load_tokenizer(experiment.data.tokenizer))
     found: list[CallKind] = []
-    trace_model(model, experiment.objective.seq_len, lambda call: found.append(CallKind.of(call)))
+    trace_model(model, experiment.objective.seq_len, lambda inputs: found.append(CallKind.of(inputs)))
     return list(dict.fromkeys(found))

@@ -15,11 +15,13 @@ _NO_DEVICE = Verdict("failed", "the device is in use, or out of memory")
 
 
 def results(device: Device, found: Mapping[Check, Verdict | None]) -> dict[str, Any]:
+    """The object that `--json` prints. Each kind of call has a row for each backend, the fastest first."""
     rows = []
     for kind in dict.fromkeys(check.kind for check in found):
         of_kind = {check.backend: verdict or _NO_DEVICE for check, verdict in found.items() if check.kind == kind}
         ranking = fastest_first(of_kind)
-        for backend in [*ranking, *(backend for backend in of_kind if backend not in ranking)]:
+        not_passed = [backend for backend in of_kind if backend not in ranking]
+        for backend in [*ranking, *not_passed]:
             rows.append(
                 {
                     "kind": str(kind),
@@ -29,19 +31,19 @@ def results(device: Device, found: Mapping[Check, Verdict | None]) -> dict[str, 
                     **vars(of_kind[backend]),
                 }
             )
-    unused = [backend for backend in backends.BACKENDS if all(check.backend != backend for check in found)]
+    checked = {check.backend for check in found}
+    unchecked = [backend for backend in backends.BACKENDS if backend.runs_on(device) and backend not in checked]
     return {
         "device": device.name,
         "runtime": device.runtime,
         "verdicts": str(verdicts.folder_of(device)),
         "checks": rows,
-        "not_checked": {
-            backend.label: _why_unchecked(backend, found, device) for backend in unused if backend.runs_on(device)
-        },
+        "not_checked": {backend.label: _why_unchecked(backend, found, device) for backend in unchecked},
     }
 
 
 def as_text(results: dict[str, Any]) -> str:
+    """A table for each kind of call, from what `results` returns."""
     tables = []
     for kind in dict.fromkeys(row["kind"] for row in results["checks"]):
         rows = [row for row in results["checks"] if row["kind"] == kind]
@@ -55,8 +57,11 @@ def as_text(results: dict[str, Any]) -> str:
         tables.append("\n".join([Table(f"{kind}; q is {rows[0]['shape']}", header, cells).text(), *causes]))
     notes = [f"The {label} backend {reason}." for label, reason in results["not_checked"].items()]
     opening = f"{results['device']}. Times are of the forward and the backward pass together."
-    return "\n\n".join([opening, *tables, "\n".join([*notes, f"The verdicts are kept in {results['verdicts']}."])])
+    notes.append(f"The verdicts are kept in {results['verdicts']}.")
+    return "\n\n".join([opening, *tables, "\n".join(notes)])
 
 
 def _why_unchecked(backend: backends.Backend, found: Mapping[Check, Any], device: Device) -> str | None:
-    return backend.unsupported_reason(next(iter(found)).kind.abstract_call(device), device)
+    """The backend served none of the kinds, so its reason for the first one stands for them all."""
+    first_check = next(iter(found))
+    return backend.unsupported_reason(first_check.kind.abstract_example(device), device)

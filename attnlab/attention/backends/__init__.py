@@ -11,7 +11,8 @@ from attnlab.attention.backends.xla import Xla
 
 BackendName = Literal["auto", "pallas", "triton", "cudnn", "xla", "reference"]
 
-XLA, REFERENCE = Xla(), Reference()
+XLA = Xla()
+REFERENCE = Reference()
 
 # What `auto` chooses from. Timings decide, so this order counts only when compiling for a device that is not here.
 BACKENDS: list[Backend] = [*cudnn.TUNINGS, *hopper.TUNINGS, Tpu(), Triton(), XLA]

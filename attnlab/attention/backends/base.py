@@ -2,35 +2,31 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import ClassVar
 
 import jax
 
-from attnlab.attention.context.ring import Ring
 from attnlab.attention.devices import Device
 from attnlab.attention.inputs import AttentionInputs
-from attnlab.attention.merged import Kernels, attend_parts
 from attnlab.attention.parts import Part
-from attnlab.kernels.interface import Kernel, Result
+from attnlab.kernels.interface import Kernel
 
-MAX_ELEMENTS = 2**31 - 1  # in q or k on one device, so that no 32-bit offset wraps
-
-type Vetting = Callable[[KernelBackend], KernelBackend]
-"""Gives the backend that may take the entropy's gradient: the same one, if that variant of its kernels has passed."""
-
-
-def unvetted(backend: "KernelBackend") -> "KernelBackend":
-    return backend
+MAX_ELEMENTS = 2**31 - 1  # in any one tensor on one device, so that no 32-bit offset wraps
 
 
 @dataclasses.dataclass(frozen=True)
-class Backend(ABC):
-    """One way to compute attention, at one tuning."""
+class Backend:
+    """One way to compute attention, at one tuning. It says for itself where it runs and what it serves.
 
-    name: ClassVar[str]  # as the user gives it. All tunings share it
-    hardware: ClassVar[str] = "any device"  # what `runs_on` asks for, in words
-    # If False, entropy takes a second pass and is close only in each head's mean.
+    Attributes:
+        name: what the user asks for. All tunings of a backend share it.
+        hardware: the devices that `runs_on` accepts, in words.
+        exact_entropy: if False, the entropy takes a second pass, and only each head's mean of it is accurate.
+        tuning: the name of a variant of the kernel, or "" for the default.
+    """
+
+    name: ClassVar[str]
+    hardware: ClassVar[str] = "any device"
     exact_entropy: ClassVar[bool] = True
 
     tuning: str = ""
@@ -40,6 +36,7 @@ class Backend(ABC):
 
     @property
     def label(self) -> str:
+        """The name with the tuning, under which verdicts and a run's choices are stored."""
         return f"{self.name} ({self.tuning})" if self.tuning else self.name
 
     def __str__(self) -> str:
@@ -47,50 +44,38 @@ class Backend(ABC):
 
     @property
     def is_experimental(self) -> bool:
-        """Such a tuning is tried only in a child process, where a hang does no harm."""
+        """Whether this tuning may be checked only in a child process, where a hang does no harm."""
         return False
 
     @property
     def serves_packed_rows(self) -> bool:
-        """If False, rows that hold several documents go to the fallback."""
+        """Whether it takes rows that hold several documents. If not, it leaves them to its fallback."""
         return True
 
     def runs_on(self, device: Device) -> bool:
         return True
 
-    def unsupported_reason(self, call: AttentionInputs, device: Device) -> str | None:
-        """Why it cannot serve the call on a device that it runs on. The words follow "The backend"."""
+    def unsupported_reason(self, inputs: AttentionInputs, device: Device) -> str | None:
+        """Why it cannot serve these inputs on a device that it runs on, or None if it can.
+
+        The words complete a sentence that begins "The backend".
+        """
         return None
 
     def bound_to(self, device: Device, fallback: "Backend") -> "Backend":
-        """This backend as it runs on that device. `fallback` is the fastest there that gives exact entropy."""
+        """This backend as it runs on that device. `fallback` is the fastest one there that gives exact entropy."""
         return self
-
-    @abstractmethod
-    def attend(self, call: AttentionInputs, entropy: bool, vetting: Vetting = unvetted) -> Result:
-        """On one device's share of a call. The output and the statistics are differentiable."""
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelBackend(Backend):
-    """A backend that is a kernel's forward and backward pass. Merging, rings and the gradient rule are shared."""
+class KernelBackend(Backend, ABC):
+    """A backend that supplies a kernel for each part of a pattern. attention/merged.py runs and merges them."""
 
     @abstractmethod
-    def kernel(self, call: AttentionInputs, part: Part) -> Kernel: ...
+    def kernel(self, inputs: AttentionInputs, part: Part) -> Kernel:
+        """The kernel for one part of one device's inputs."""
 
     @property
     def for_statistics(self) -> "KernelBackend":
-        """The backend whose backward pass runs where a statistic has a cotangent."""
+        """The backend whose backward pass runs when the log-sum-exp or the entropy has a cotangent."""
         return self
-
-    def attend(self, call: AttentionInputs, entropy: bool, vetting: Vetting = unvetted) -> Result:
-        kernels = Kernels(
-            usual=self._kernel_or_ring,
-            for_lse=self.for_statistics._kernel_or_ring,
-            for_entropy=lambda call, part: vetting(self.for_statistics)._kernel_or_ring(call, part),
-            exact_entropy=self.exact_entropy,
-        )
-        return attend_parts(kernels, entropy, call)
-
-    def _kernel_or_ring(self, call: AttentionInputs, part: Part) -> Kernel:
-        return Ring(self.kernel(call, part), part.ring) if part.ring else self.kernel(call, part)

@@ -1,12 +1,14 @@
-"""Our Mosaic GPU kernel."""
+"""The backend of our Mosaic GPU kernel for Hopper GPUs, and its tunings."""
 
 import dataclasses
 
 from attnlab.attention.backends.fused import FusedBackend
 from attnlab.attention.devices import HOPPER, Device
 from attnlab.kernels.interface import Kernel
+from attnlab.kernels.widths import EqualWidths
 
-_SETTINGS: dict[str, dict] = {  # fields of kernels.hopper.Tuning
+# For each tuning, the fields of kernels.hopper.Tuning that differ from the defaults.
+_SETTINGS: dict[str, dict] = {
     "": {},
     "lean": {"lean": True},
     "three stages": {"forward_stages": 3, "lean": True},
@@ -27,12 +29,12 @@ class Hopper(FusedBackend):
         return bool(self.tuning)
 
     def runs_on(self, device: Device) -> bool:
-        return device.compute_capability == HOPPER  # later GPUs lack its wgmma instruction
+        return device.compute_capability == HOPPER  # later GPUs lack the wgmma instruction that it uses
 
     def span_kernel(self) -> Kernel:
         from attnlab.kernels import hopper
 
-        return hopper.Hopper(hopper.Tuning(**_SETTINGS[self.tuning]))
+        return EqualWidths(hopper.Hopper(hopper.Tuning(**_SETTINGS[self.tuning])))
 
 
 TUNINGS = [Hopper(tuning) for tuning in _SETTINGS]

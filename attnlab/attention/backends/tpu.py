@@ -1,4 +1,4 @@
-"""Our Pallas kernel for TPUs."""
+"""The backend of our Pallas kernel for TPUs."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ class Tpu(FusedBackend):
     name = "pallas"
     hardware = "a TPU"
     dtypes = ("bfloat16", "float32")
-    max_head_dim = 128
+    max_head_dim = 256
     lowering_platform = "tpu"
 
     def runs_on(self, device: Device) -> bool:

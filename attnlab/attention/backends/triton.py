@@ -1,4 +1,4 @@
-"""Our Triton kernel."""
+"""The backend of our Triton kernel for NVIDIA GPUs."""
 
 import dataclasses
 import importlib.util
@@ -17,16 +17,17 @@ class Triton(FusedBackend):
     dtypes = ("bfloat16", "float16", "float32")
     max_head_dim = 256
     lowering_platform = None
+    serves_dropout = True
 
     compute_capability: int = AMPERE
 
     def runs_on(self, device: Device) -> bool:
         return device.compute_capability >= AMPERE
 
-    def unsupported_reason(self, call: AttentionInputs, device: Device) -> str | None:
+    def unsupported_reason(self, inputs: AttentionInputs, device: Device) -> str | None:
         if importlib.util.find_spec("jax_triton") is None:
             return "needs jax-triton, which the cuda extra installs"
-        return super().unsupported_reason(call, device)
+        return super().unsupported_reason(inputs, device)
 
     def bound_to(self, device: Device, fallback: Backend) -> Backend:
         return dataclasses.replace(self, compute_capability=device.compute_capability)

@@ -29,27 +29,31 @@ _WORKER = (sys.executable, "-m", worker.__name__)
 
 
 def checks_for(kind: CallKind, device: Device) -> list[Check]:
-    """One for each backend and tuning that serves the kind's example."""
+    """A check for each backend and tuning that serves the kind's example on the device."""
     return [Check(backend, kind, device) for backend in _serving(kind, device, tuple(backends.BACKENDS))]
 
 
 def checks_to_repeat(kind: CallKind, device: Device) -> list[Check]:
-    """Those of `checks_for`, and those of the entropy's gradient that an earlier call has needed."""
+    """The checks of `checks_for`, and any checks of the entropy's gradient that an earlier call has needed."""
     through_entropy = checks_for(dataclasses.replace(kind, entropy_gradient=True), device)
     return list(dict.fromkeys([*checks_for(kind, device), *filter(verdicts.recall, through_entropy)]))
 
 
 @functools.cache
 def _serving(kind: CallKind, device: Device, table: tuple[backends.Backend, ...]) -> list[backends.Backend]:
-    call = kind.abstract_call(device)
-    here = [
-        backend for backend in table if backend.runs_on(device) and (backend.exact_entropy or not kind.entropy_gradient)
-    ]
-    return in_own_thread(lambda: [backend for backend in here if not backend.unsupported_reason(call, device)])
+    """The backends in the table that serve the kind's example."""
+    example = kind.abstract_example(device)
+
+    def serves(backend: backends.Backend) -> bool:
+        if kind.entropy_gradient and not backend.exact_entropy:
+            return False
+        return backend.runs_on(device) and not backend.unsupported_reason(example, device)
+
+    return in_own_thread(lambda: list(filter(serves, table)))  # another thread is outside the caller's mesh
 
 
 def in_children(checks: Sequence[Check], seconds: float = math.inf) -> Iterator[tuple[Check, Verdict | None]]:
-    """Each check, with its verdict. There is none if its child could not use the device.
+    """Runs each check in a child process, and yields it with its verdict, or None if the child lacked the device.
 
     A check that the `seconds` cut short is "unfinished". Experimental tunings wait for all the others, so that they
     cannot use up the others' time by hanging.
@@ -63,8 +67,11 @@ def in_children(checks: Sequence[Check], seconds: float = math.inf) -> Iterator[
         def examine(check: Check) -> Verdict | None:
             lock = Path(scratch, "device.lock")
             ending = run_worker(_WORKER, check, limits, lock, deadline, _environment(check.device))
-            if verdict := _verdict_of(ending):
-                (verdicts.note if ending.how == "cut short" else verdicts.remember)(check, verdict)
+            verdict = _verdict_of(ending)
+            if verdict and ending.how == "cut short":  # a later process is to try again
+                verdicts.note(check, verdict)
+            elif verdict:
+                verdicts.remember(check, verdict)
             return verdict
 
         pool = concurrent.futures.ThreadPoolExecutor(workers)
@@ -77,12 +84,16 @@ def in_children(checks: Sequence[Check], seconds: float = math.inf) -> Iterator[
 
 
 def in_this_process(check: Check) -> None:
-    """A hang or a crash in here cannot be undone, so the check counts as unfinished until it has a verdict."""
+    """Runs a check in a thread of this process.
+
+    A crash would end the process before it could store a verdict. So "unfinished" is stored first, and then replaced.
+    """
     verdicts.remember(check, Verdict("unfinished", "its last check did not finish"))
 
     def examine() -> Verdict:
         local = jax.local_devices(backend=check.device.platform)
-        with jax.default_device(next(each for each in local if (each.local_hardware_id or 0) == check.device.ordinal)):
+        device = next(each for each in local if (each.local_hardware_id or 0) == check.device.ordinal)
+        with jax.default_device(device):
             return worker.prepare(check)()
 
     seconds = LIMITS.compile_seconds + LIMITS.run_seconds
@@ -90,17 +101,19 @@ def in_this_process(check: Check) -> None:
         verdict = in_own_thread(examine, seconds)
     except TimeoutError:
         verdict = Verdict("hung", f"it passed its limit of {seconds:g} s")
-    except Exception as error:  # compilers and drivers raise many kinds
-        cause = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
+    except Exception as error:  # compilers and drivers raise many types
+        first_line, _, _ = str(error).strip().partition("\n")
+        cause = f"{type(error).__name__}: {first_line}"
         if is_out_of_memory(error):  # that is no fault of the backend's, so a later process tries again
             verdicts.forget(check)
-            return verdicts.note(check, Verdict("unfinished", cause))
+            verdicts.note(check, Verdict("unfinished", cause))
+            return
         verdict = Verdict("failed", cause)
     verdicts.remember(check, verdict)
 
 
 def find_device() -> Device:
-    """Asked of a child process, so that this one leaves the device free for the checks."""
+    """This machine's device. A child process finds it, so that this one leaves the device free for the checks."""
     with tempfile.TemporaryDirectory() as scratch:
         ending = run_worker(_WORKER, None, PATIENT_LIMITS, Path(scratch, "device.lock"), environment=_environment(None))
     if ending.how != "finished":
@@ -109,6 +122,7 @@ def find_device() -> Device:
 
 
 def _verdict_of(ending: Ending) -> Verdict | None:
+    """The verdict from how a child ended, or None if it could not use the device."""
     if ending.how == "finished":
         return ending.result and Verdict(**ending.result)
     if ending.how == "cut short":
@@ -119,7 +133,7 @@ def _verdict_of(ending: Ending) -> Verdict | None:
 
 
 def _environment(device: Device | None) -> dict[str, str]:
-    """A child takes one device and only the memory that it needs, and joins no other host."""
+    """The variables under which a child takes one device, takes memory only as needed, and joins no other host."""
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -1,4 +1,7 @@
-"""Holds one implementation of attention against the reference, at a size where the full matrix would not fit."""
+"""Holds one implementation of attention against the reference, at a size where the full matrix would not fit.
+
+The reference runs on a sample of the queries. Only those get a cotangent, so it gives the whole of dk and dv too.
+"""
 
 import dataclasses
 import functools
@@ -8,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention import reference
 from attnlab.attention.inputs import AttentionInputs
@@ -18,127 +21,175 @@ HEAD_ENTROPY_BITS = 0.01  # the most by which a head's mean entropy may be wrong
 
 
 class Inputs(NamedTuple):
+    """The arrays of a call."""
+
     q: Float[Array, "batch queries heads dim"]
     k: Float[Array, "batch keys kv_heads dim"]
-    v: Float[Array, "batch keys kv_heads dim"]
+    v: Float[Array, "batch keys kv_heads value_dim"]
     segment_ids: Int[Array, "batch keys"] | None
 
+    @property
+    def out_shape(self) -> jax.ShapeDtypeStruct:
+        """The shape and the type of the output, and so of its cotangent."""
+        batch, queries, heads, _ = self.q.shape
+        return jax.ShapeDtypeStruct((batch, queries, heads, self.v.shape[3]), self.q.dtype)
 
-type Attend = Callable[[Inputs], tuple[Array, Array | None]]  # gives the output, and the entropy if it has any
+
+class Results(NamedTuple):
+    """What an implementation gives. Whatever is None goes unchecked."""
+
+    output: Float[Array, "batch queries heads value_dim"]
+    entropy: Float[Array, "batch heads queries"] | None = None
+    max_logit: Float[Array, "batch heads queries"] | None = None
+    dq: Array | None = None
+    dk: Array | None = None
+    dv: Array | None = None
+
+
+type Attend = Callable[[Inputs], tuple]  # gives the output, and then any of the entropy and the largest logit
+type Rows = Int[np.ndarray, "rows"]  # the sample of queries
 
 
 class Trial:
-    """Compiles `forward` and `both` passes when it is made, for inputs of these shapes, and allocates nothing.
+    """Compiles `forward` and `both` passes when it is made, and allocates nothing.
 
-    With `entropy_gradient`, the gradients are those of a loss that depends on the entropy as well as the output.
+    Args:
+        prepare: gives the reference its inputs.
+        attend: the implementation.
+        shapes: the arrays that it will be run on, or their shapes.
+        attend_forward: another variant of the implementation, for `forward` to run.
+        entropy_gradient: take the gradients of a loss that depends on the entropy as well as on the output.
     """
 
     def __init__(
         self,
-        make_call: Callable[[Inputs], AttentionInputs],
+        prepare: Callable[[Inputs], AttentionInputs],
         attend: Attend,
-        inputs: Inputs,
+        shapes: Inputs,
         *,
-        entropy_in_both: bool = True,
+        attend_forward: Attend | None = None,
         entropy_gradient: bool = False,
         compiler_options: dict[str, Any] | None = None,
     ) -> None:
-        queries = inputs.q.shape[1]
-        self.rows = np.unique([0, *np.random.default_rng(0).integers(queries, size=CHECKED_QUERIES), queries - 1])
+        queries = shapes.q.shape[1]
+        random_rows = np.random.default_rng(0).integers(queries, size=CHECKED_QUERIES)
+        self.rows = np.unique([0, *random_rows, queries - 1])
 
         def compiled(function: Callable, *arguments: Any) -> jax.stages.Compiled:
             return jax.jit(function).lower(*arguments).compile(compiler_options)
 
-        in_both = attend if entropy_in_both else lambda inputs: (attend(inputs)[0], None)
-        self.forward = compiled(attend, inputs)
-        self.both = compiled(functools.partial(_both_passes, in_both, entropy_gradient), inputs, inputs.q)
-        self._truth = compiled(functools.partial(_truth, make_call, self.rows, entropy_gradient), inputs, inputs.q)
+        d_out = shapes.out_shape
+        self.forward = compiled(lambda inputs: Results(*(attend_forward or attend)(inputs)), shapes)
+        self.both = compiled(functools.partial(_both_passes, attend, entropy_gradient), shapes, d_out)
+        self._truth = compiled(functools.partial(_truth, prepare, self.rows, entropy_gradient), shapes, d_out)
         self._sample = compiled(functools.partial(_sample, self.rows), self.both.out_info, self.forward.out_info)
 
-    def check(self, inputs: Inputs, d_out: Float[Array, "batch queries heads dim"]) -> float:
-        """Only some queries get a gradient, and the reference runs on those alone. Raises AssertionError.
+    def check(self, inputs: Inputs, d_out: Float[Array, "batch queries heads value_dim"]) -> float:
+        """Compares `both` and `forward` with the reference, and returns the number of visible pairs of query and key.
 
-        Returns the number of visible pairs.
+        Raises:
+            AssertionError: if any result is wrong.
         """
         expected, sparse_d_out, visible = self._truth(inputs, d_out)
-        found, is_finite = jax.device_get(self._sample(self.both(inputs, sparse_d_out), self.forward(inputs)))
+        sampled = self._sample(self.both(inputs, sparse_d_out), self.forward(inputs))
+        of_both, of_forward, is_finite = jax.device_get(sampled)
         expected, visible = jax.device_get((expected, visible))
         if not is_finite:
             raise AssertionError("the results are not all finite.")
-        weight = np.sqrt(np.maximum(visible[:, self.rows, None, None], 1))  # as in `_truth`
+        row_weights = np.asarray(_row_weights(visible[:, self.rows]))
         tolerance = 1e-4 if d_out.dtype == jnp.float32 else 1e-2
-        for name in sorted(found, key=lambda name: name.startswith("forward")):
-            actual = found[name]
-            truth = expected[name.removeprefix("forward ")]
-            if name.endswith("output"):
-                actual, truth = actual * weight, truth * weight
-            require_close(actual, truth, tolerance, f"the {name} differs from the reference's")
-            error = np.abs((actual - truth).mean(axis=(0, 2))).max() if name.endswith("entropy") else 0
-            if error > HEAD_ENTROPY_BITS:
-                raise AssertionError(f"the {name} of a head differs from the reference's by {error:.2g} bits.")
+        _compare(of_both, expected, row_weights, tolerance, "the")
+        _compare(of_forward, expected, row_weights, tolerance, "the forward")
         return float(visible.sum(dtype=np.int64))
 
 
 def require_close(actual: Any, expected: Any, tolerance: float, message: str) -> None:
+    """Raises AssertionError with the message, unless the relative error in the 2-norm is within the tolerance."""
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     error = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-3)
-    if not error <= tolerance:
+    if not error <= tolerance:  # written so that NaN fails
         raise AssertionError(f"{message}: the relative error is {error:.2g}.")
 
 
-def _both_passes(attend: Attend, entropy_gradient: bool, inputs: Inputs, d_out: Array) -> dict[str, Array]:
-    def of_tensors(q: Array, k: Array, v: Array) -> tuple[Array, Array | None]:
-        return attend(Inputs(q, k, v, inputs.segment_ids))
+def _compare(found: Results, expected: Results, row_weights: np.ndarray, tolerance: float, article: str) -> None:
+    """Raises AssertionError for the first result that is wrong, in alphabetical order."""
+    for name in sorted(Results._fields):
+        actual, truth = getattr(found, name), getattr(expected, name)
+        if actual is None:
+            continue
+        message = f"{article} {name} differs from the reference's"
+        if name == "output":
+            actual, truth = actual * row_weights, truth * row_weights
+        if name == "max_logit":
+            sees_nothing = np.isneginf(truth)
+            if (np.isneginf(actual) != sees_nothing).any():
+                raise AssertionError(f"{message} in which queries see no key.")
+            actual, truth = actual[~sees_nothing], truth[~sees_nothing]
+        require_close(actual, truth, tolerance, message)
+        if name == "entropy" and (error := np.abs((actual - truth).mean(axis=(0, 2))).max()) > HEAD_ENTROPY_BITS:
+            raise AssertionError(f"{article} entropy of a head differs from the reference's by {error:.2g} bits.")
 
-    if entropy_gradient:
-        (out, entropy), vjp_fn = jax.vjp(of_tensors, inputs.q, inputs.k, inputs.v)
-        d_entropy = d_out.astype(jnp.float32).sum(axis=-1).mT  # on the same queries, and with as much effect on dk
-        dq, dk, dv = vjp_fn((d_out, d_entropy))
-    else:
-        out, vjp_fn, entropy = jax.vjp(of_tensors, inputs.q, inputs.k, inputs.v, has_aux=True)
-        dq, dk, dv = vjp_fn(d_out)
-    return {"output": out, "entropy": entropy, "dq": dq, "dk": dk, "dv": dv}
+
+def _row_weights(visible: Any) -> Any:
+    """The factor for each query's output and cotangent, from the number of keys that it sees.
+
+    The more keys a query averages, the smaller its output. Unweighted, an error in the late rows would go unnoticed
+    beside the first ones. `visible` may be a NumPy or a JAX array.
+    """
+    return visible.clip(min=1)[..., None, None] ** 0.5
+
+
+def _both_passes(attend: Attend, entropy_gradient: bool, inputs: Inputs, d_out: Array) -> Results:
+    def differentiated(q: Array, k: Array, v: Array) -> tuple[tuple, Results]:
+        results = Results(*attend(Inputs(q, k, v, inputs.segment_ids)))
+        return (results.output, results.entropy if entropy_gradient else None), results
+
+    _, vjp_fn, results = jax.vjp(differentiated, inputs.q, inputs.k, inputs.v, has_aux=True)
+    # The entropy's cotangent lies on the same queries as the output's, and has about as much effect on dk.
+    d_entropy = d_out.astype(jnp.float32).sum(axis=-1).mT if entropy_gradient else None
+    dq, dk, dv = vjp_fn((d_out, d_entropy))
+    return results._replace(dq=dq, dk=dk, dv=dv)
 
 
 def _truth(
-    make_call: Callable[[Inputs], AttentionInputs],
-    rows: Int[np.ndarray, "rows"],
-    entropy_gradient: bool,
-    inputs: Inputs,
-    d_out: Array,
-) -> tuple[dict[str, Array], Array, Int[Array, "batch queries"]]:
-    """The reference's results on those rows, the gradient of the whole output that gives them, and visible keys.
+    prepare: Callable[[Inputs], AttentionInputs], rows: Rows, entropy_gradient: bool, inputs: Inputs, d_out: Array
+) -> tuple[Results, Array, Int[Array, "batch queries"]]:
+    """Runs the reference on the sampled queries.
 
-    The more keys a query averages, the smaller its output. So each row is weighted by the root of their number, or an
-    error in the late rows would go unnoticed beside the first ones.
+    Returns:
+        Its results, the cotangent of the whole output that gives the same gradients, and each query's number of keys.
     """
 
-    def on_rows(inputs: Inputs) -> tuple[Array, Array]:
-        result = reference.attend(_only_queries(make_call(inputs), rows))
-        return result.out, result.entropy
+    def attend_on_rows(inputs: Inputs) -> tuple:
+        result = reference.attend(_only_queries(prepare(inputs), rows))
+        return result.out, result.entropy, result.max_logit
 
-    visible = make_call(inputs).visible()
-    weighted = (d_out[:, rows] * jnp.sqrt(jnp.maximum(visible[:, rows, None, None], 1))).astype(d_out.dtype)
-    results = _both_passes(on_rows, entropy_gradient, inputs, weighted)
-    return results | {"dq": results["dq"][:, rows]}, jnp.zeros_like(d_out).at[:, rows].set(weighted), visible
-
-
-def _sample(
-    rows: Int[np.ndarray, "rows"], both: dict[str, Array], forward: tuple[Array, Array | None]
-) -> tuple[dict[str, Array], Array]:
-    """What there is a truth for, and whether all the rest is finite too."""
-    given = both | {"forward output": forward[0], "forward entropy": forward[1]}
-    results = {name: x for name, x in given.items() if x is not None}
-    is_finite = jnp.stack([jnp.isfinite(x).all() for x in results.values()]).all()
-    for name, x in results.items():
-        if name not in ("dk", "dv"):
-            results[name] = x[..., rows] if name.endswith("entropy") else x[:, rows]
-    return results, is_finite
+    visible = prepare(inputs).visible()
+    d_rows = (d_out[:, rows] * _row_weights(visible[:, rows])).astype(d_out.dtype)
+    results = _both_passes(attend_on_rows, entropy_gradient, inputs, d_rows)
+    assert results.dq is not None
+    return results._replace(dq=results.dq[:, rows]), jnp.zeros_like(d_out).at[:, rows].set(d_rows), visible
 
 
-def _only_queries(call: AttentionInputs, rows: Int[np.ndarray, "rows"]) -> AttentionInputs:
+def _sample(rows: Rows, both: Results, forward: Results) -> tuple[Results, Results, Bool[Array, ""]]:
+    """The part of each set of results that there is a truth for, and whether all the rest is finite too."""
+
+    def on_rows(results: Results) -> Results:
+        output, dq = jax.tree.map(lambda x: x[:, rows], (results.output, results.dq))
+        entropy, max_logit = jax.tree.map(lambda x: x[..., rows], (results.entropy, results.max_logit))
+        return results._replace(output=output, dq=dq, entropy=entropy, max_logit=max_logit)
+
+    def is_finite(results: Results) -> Array:
+        # The largest logit is rightly -inf for a query that sees no key.
+        max_logit = jax.tree.map(lambda x: jnp.where(x == -jnp.inf, 0.0, x), results.max_logit)
+        return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(results._replace(max_logit=max_logit))]).all()
+
+    return on_rows(both), on_rows(forward), is_finite(both) & is_finite(forward)
+
+
+def _only_queries(inputs: AttentionInputs, rows: Rows) -> AttentionInputs:
     def pick(x: Any) -> Array:
         return x[:, rows]
 
-    parts = tuple(dataclasses.replace(part, start=pick(part.start), end=pick(part.end)) for part in call.parts)
-    return dataclasses.replace(call, q=pick(call.q), queries=jax.tree.map(pick, call.queries), parts=parts)
+    parts = tuple(dataclasses.replace(part, start=pick(part.start), end=pick(part.end)) for part in inputs.parts)
+    return dataclasses.replace(inputs, q=pick(inputs.q), queries=jax.tree.map(pick, inputs.queries), parts=parts)

@@ -24,6 +24,8 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 
 
 class Check(NamedTuple):
+    """One backend, to be tried on one kind of call on one device."""
+
     backend: Backend
     kind: CallKind
     device: Device
@@ -31,6 +33,8 @@ class Check(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """What a check found."""
+
     outcome: Outcome
     cause: str = ""
     milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # of both passes, for each packing
@@ -40,10 +44,12 @@ _noted: dict[Path, Verdict] = {}  # verdicts that hold for this process only, an
 
 
 def recall(check: Check) -> Verdict | None:
+    """The stored verdict, or else one that this process has noted."""
     return _read(_file(check)) or _noted.get(_file(check))
 
 
 def remember(check: Check, verdict: Verdict) -> None:
+    """Stores a verdict for later processes. If the cache cannot be written, it is only noted."""
     path = _file(check)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,7 +61,7 @@ def remember(check: Check, verdict: Verdict) -> None:
 
 
 def note(check: Check, verdict: Verdict) -> None:
-    """For this process only."""
+    """Keeps a verdict for this process only."""
     _noted[_file(check)] = verdict
 
 
@@ -71,8 +77,10 @@ def has_stalled(check: Check) -> bool:
 
 
 def folder_of(device: Device) -> Path:
+    """Where the verdicts for this device and this software are stored."""
     identity = repr((device.name, device.compute_capability, device.runtime, software()))
-    return cache_folder("verdicts") / f"{_file_name(device.name)}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return cache_folder("verdicts") / f"{_file_name(device.name)}-{digest}"
 
 
 @functools.cache
@@ -83,8 +91,10 @@ def software() -> str:
     digest.update(os.environ.get("XLA_FLAGS", "").encode())
     package = Path(__file__).parents[2]
     sources = sorted(path for part in ("attention", "kernels") for path in (package / part).rglob("*.py"))
-    for path in [*sources, *filter(Path.exists, [_DRIVER])]:
+    for path in sources:
         digest.update(path.read_bytes())
+    if _DRIVER.exists():
+        digest.update(_DRIVER.read_bytes())
     return digest.hexdigest()
 
 

@@ -131,7 +131,9 @@ def _load(operands: Operands, cotangents: Ref, scratch: Scratch, place: Place) -
         plgpu.barrier_wait(scratch.queries_free.at[lax.rem(step, STAGES)])
 
 
-def _compute(operands: Operands, outputs: Ref, scratch: Scratch, place: Place, scoring: Scoring, tuning: Tuning) -> None:
+def _compute(
+    operands: Operands, outputs: Ref, scratch: Scratch, place: Place, scoring: Scoring, tuning: Tuning
+) -> None:
     """A worker accumulates dk and dv for its WORKER_ROWS keys, and adds its part of each step's dq."""
     plgpu.set_max_registers(240, action="increase")
     batch, kv_head, group, own_block, worker, _ = place

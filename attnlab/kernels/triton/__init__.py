@@ -95,7 +95,9 @@ class Triton:
         by_query = key_blocks(padded.start, padded.end, blocks.own, blocks.visited)
         by_key = query_blocks(padded.start, padded.end, padded.k.shape[1], blocks.own, blocks.visited)
         [dq] = self._launch(programs.backward_queries, padded, blocks, by_query, [padded.q], operands, **functions)
-        dk, dv = self._launch(programs.backward_keys, padded, blocks, by_key, [padded.k, padded.v], operands, **functions)
+        dk, dv = self._launch(
+            programs.backward_keys, padded, blocks, by_key, [padded.k, padded.v], operands, **functions
+        )
         return Gradients(dq, dk, dv).cropped_to(inputs)
 
     def _launch(
