@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import jax_triton
 from jaxtyping import Array, Int
+from triton import next_power_of_2
 
 from attnlab.kernels import softmax
 from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
@@ -203,4 +204,4 @@ def _translate_dropout(dropout: Dropout) -> Any:
 
 def _padded_width(x: Array) -> int:
     """Triton's tiles have sides that are powers of 2, and its matrix product needs at least 16."""
-    return max(jax_triton.next_power_of_2(x.shape[3]), 16)
+    return max(next_power_of_2(x.shape[3]), 16)
