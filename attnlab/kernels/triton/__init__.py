@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import jax_triton
 from jaxtyping import Array, Int
+from triton import next_power_of_2
 
 from attnlab.kernels import softmax
 from attnlab.kernels.blocks import BlockRanges, key_blocks, query_blocks
@@ -95,7 +96,9 @@ class Triton:
         by_query = key_blocks(padded.start, padded.end, blocks.own, blocks.visited)
         by_key = query_blocks(padded.start, padded.end, padded.k.shape[1], blocks.own, blocks.visited)
         [dq] = self._launch(programs.backward_queries, padded, blocks, by_query, [padded.q], operands, **functions)
-        dk, dv = self._launch(programs.backward_keys, padded, blocks, by_key, [padded.k, padded.v], operands, **functions)
+        dk, dv = self._launch(
+            programs.backward_keys, padded, blocks, by_key, [padded.k, padded.v], operands, **functions
+        )
         return Gradients(dq, dk, dv).cropped_to(inputs)
 
     def _launch(
@@ -201,4 +204,4 @@ def _translate_dropout(dropout: Dropout) -> Any:
 
 def _padded_width(x: Array) -> int:
     """Triton's tiles have sides that are powers of 2, and its matrix product needs at least 16."""
-    return max(jax_triton.next_power_of_2(x.shape[3]), 16)
+    return max(next_power_of_2(x.shape[3]), 16)
