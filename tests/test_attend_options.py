@@ -4,17 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 
+import cudnn_stand_in
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import truth
+from backends import PALLAS, TPU, TRITON, Backend, on_card
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import attnlab
 from attnlab import Causal, Dilated, Full, InputError, Part, Strided, TopK, Window
 from attnlab.attention import backends
+from attnlab.attention.backends import cudnn
 from attnlab.attention.backends.base import KernelBackend
 from attnlab.attention.cache import layers
 from attnlab.attention.cache.layers import CacheSpec, RingCache, new_cache
@@ -305,6 +308,44 @@ def test_a_traced_mask_reaches_a_fused_kernel_whenever_spans_express_it():
         assert passes == expected_passes
         assert_agree(results, expected(Q))
         assert_gradients_agree(gradients, expected, [Q])
+
+
+CUDNN = Backend("xla", "bfloat16", instead=cudnn.CuDnn())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", [PALLAS, TPU, TRITON, CUDNN], ids=["hopper", "tpu", "triton", "cudnn"])
+def test_the_fused_kernels_serve_sinks_and_masks(backend):
+    """cuDNN gets the mask as a constant, and runs its own backward pass. Triton gets broadcast dropout too."""
+    q, k, v, d_out = backend.inputs(BATCH, LENGTH, heads=HEADS, kv_heads=2)
+    options = {"dropout_rate": RATE, "dropout_key": KEY, "broadcast_dropout": True} if backend is TRITON else {}
+
+    def both_passes(chosen, mask):
+        def attend(q, k, v, sink_logits):
+            return attnlab.attend(q, k, v, Full(), mask=mask, sink_logits=sink_logits, backend=chosen, **options)
+
+        out, vjp_fn = jax.vjp(attend, q, k, v, SINK_LOGITS)
+        return [x.astype(jnp.float32) for x in (out, *vjp_fn(d_out))]
+
+    cudnn_stand_in.calls.clear()
+    run = jax.jit(both_passes, static_argnums=0)
+    for mask in [J <= I] if backend is CUDNN else [MASKS["spans"], MASKS["each head"][:, :1]]:
+        with backend.running() as chosen:
+            actual = jax.device_get(both_passes(chosen, mask) if backend is CUDNN else run(chosen, mask))
+        for pair in zip(actual, run("reference", mask), strict=True):
+            backend.assert_close(*pair)
+    assert backend is not CUDNN or ("backward", "plain") in cudnn_stand_in.calls
+
+
+@pytest.mark.thorough
+def test_a_traced_mask_lowers_to_the_hopper_kernel():
+    def loss(x, mask):
+        return attnlab.attend(x, x, x, Causal(), mask=mask, backend="pallas").sum()
+
+    x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16)
+    with on_card("NVIDIA H100"):
+        traced = jax.jit(jax.grad(loss)).trace(x, jax.ShapeDtypeStruct((256, 256), bool))
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @dataclasses.dataclass(frozen=True)

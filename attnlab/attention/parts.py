@@ -74,7 +74,9 @@ class Part:
     viewpoint: Viewpoint | None = None
     dropout_salt: int = static(default=0)
     # The constructor does not take this field, so a copy that `dataclasses.replace` has changed does not inherit it.
-    _standard: tuple[StandardMask, Queries] | None = dataclasses.field(default=None, init=False, repr=False)
+    _standard: tuple[StandardMask, Queries] | None = dataclasses.field(
+        default=None, init=False, repr=False, compare=False
+    )
 
     def marked_as(self, mask: StandardMask, queries: Queries) -> "Part":
         """A copy which promises that, for these very queries, its spans are exactly that mask within each document."""

@@ -122,12 +122,13 @@ class LayerCache:
 
     def _as_rows(self, k: Array, v: Array) -> KVBuffer:
         """The next tokens' keys and values, in the form in which they are stored."""
-        stored_widths = self.rows.k.shape[-1], self.rows.v.shape[-1]
-        if (k.shape[-1], v.shape[-1]) != stored_widths:
-            raise InputError(
-                f"This cache was made for keys and values of the widths {stored_widths}, and was given k {k.shape} and "
-                f"v {v.shape}. Make it with new_cache(spec, like, pattern, values_like)."
-            )
+        for name, given, stored in (("keys", k, self.rows.k), ("values", v, self.rows.v)):
+            _, kv_heads, _, width = stored.shape
+            if given.shape[2:] != (kv_heads, width):
+                raise InputError(
+                    f"This cache holds {name} with {kv_heads} heads of width {width}, and was given {given.shape}. In "
+                    "the layer's init_state, pass their shapes to new_cache(spec, like, pattern, values_like)."
+                )
         is_real = self.length + jnp.arange(k.shape[1]) >= self.padding
         return KVBuffer.of(zero_padding(k, is_real), zero_padding(v, is_real), fp8=self.rows.is_fp8)
 
