@@ -102,7 +102,9 @@ def test_bias_and_its_gradient(backend, pattern, shape):
     q, k, v, d_out = XLA.inputs(2, 60, 70, kv_heads=1)
     values = np.random.default_rng(1).standard_normal((2, 11) if shape == "relative" else shape, np.float32)
     column = np.clip(np.arange(10, 70)[:, None] - np.arange(70), -5, 5) + 5
-    full, pull = jax.vjp(lambda x: jnp.broadcast_to(x[:, column] if shape == "relative" else x, (2, 2, 60, 70)), values)
+    full, vjp_fn = jax.vjp(
+        lambda x: jnp.broadcast_to(x[:, column] if shape == "relative" else x, (2, 2, 60, 70)), values
+    )
     soft_cap, seen = SCORE_MODS["soft_cap"], truth.mask(pattern, 2, 60, 70)
     expected = truth.attention(q, k, v, d_out, seen, keep=getattr(pattern, "k", None), score_mod=soft_cap, bias=full)
 
@@ -114,7 +116,7 @@ def test_bias_and_its_gradient(backend, pattern, shape):
     (dq, d_bias), out = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(q, values)
     XLA.assert_close(out, expected["out"])
     XLA.assert_close(dq, expected["dq"])
-    XLA.assert_close(d_bias, pull(expected["d_scores"].astype(np.float32))[0])
+    XLA.assert_close(d_bias, vjp_fn(expected["d_scores"].astype(np.float32))[0])
 
 
 def test_a_score_mod_may_close_over_arrays_but_not_differentiated_ones():
@@ -146,10 +148,10 @@ def test_a_new_packing_or_offset_compiles_nothing(caplog):
 
 def both_passes(pattern, **options):
     def run(q, k, v):
-        out, pull, stats = jax.vjp(
+        out, vjp_fn, stats = jax.vjp(
             lambda *x: attnlab.attend(*x, pattern, return_stats=True, **options), q, k, v, has_aux=True
         )
-        return out, stats.entropy, pull(out)
+        return out, stats.entropy, vjp_fn(out)
 
     return jax.jit(run)
 
@@ -189,8 +191,8 @@ def test_blocks_visited_follow_the_keys_seen(pattern, blocks_of):
     def visited(length):
         x = jnp.zeros((1, length, 1, 1))
         call = prepare(x, x, x, pattern)
-        problems = [Folding(call, part).kernel_inputs() for part in call.parts]
-        return sum((v.last - v.first).sum() for v in (blocks.key_blocks(p.start, p.end, 128, 128) for p in problems))
+        by_part = [Folding(call, part).kernel_inputs() for part in call.parts]
+        return sum((v.last - v.first).sum() for v in (blocks.key_blocks(p.start, p.end, 128, 128) for p in by_part))
 
     assert [visited(128 * tiles) for tiles in (128, 512)] == [blocks_of(128), blocks_of(512)]
 
@@ -413,9 +415,9 @@ class FusedXla(FusedBackend):
     def span_kernel(self):
         return self
 
-    def forward(self, problem, entropy):
-        return xla.forward(problem, entropy)
+    def forward(self, kernel_inputs, with_stats):
+        return xla.forward(kernel_inputs, with_stats)
 
-    def backward(self, problem, upstream):
-        self.backward_shapes.add((*problem.q.shape[:2], problem.k.shape[1]))
-        return xla.backward(problem, upstream)
+    def backward(self, kernel_inputs, cotangents):
+        self.backward_shapes.add((*kernel_inputs.q.shape[:2], kernel_inputs.k.shape[1]))
+        return xla.backward(kernel_inputs, cotangents)

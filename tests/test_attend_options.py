@@ -201,6 +201,26 @@ def test_explicit_axes_and_vmap(mask_name):
         assert_agree(actual, expected)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("pattern", [Causal(), TopK(3)], ids=str)
+@pytest.mark.parametrize("offset", [0, -1e9])
+def test_extreme_sink_logits_give_the_references_finite_gradients(pattern, offset):
+    """With the offset, the scores of every second query are equal, so that float32 can hold them."""
+    q = np.where((I % 2 == 1)[..., None], 0, Q)
+    bias = np.float32(offset) * (I % 2).astype(np.float32) if offset else None
+
+    def loss(q, sink_logits, backend):
+        options = {"sink_logits": sink_logits, "bias": bias, "backend": backend}
+        out, stats = attnlab.attend(q, K, V, pattern, return_stats=True, **options)
+        return (out**2).sum() + stats.entropy_share.sum(), stats.entropy_share
+
+    run = jax.jit(jax.grad(loss, (0, 1), has_aux=True), static_argnums=2)
+    sink_logits = np.float32([-np.inf, -30, 100, 1e9])
+    actual, expected = (jax.tree.leaves(run(q, sink_logits, backend)) for backend in ("xla", "reference"))
+    for pair in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4, rtol=0, equal_nan=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class WithSummaries:
     """Three rows of memory that share one position."""
@@ -240,6 +260,20 @@ def test_observed_weights_leave_the_sink_its_weight_and_ignore_dropout():
 
     [weights] = observe(mask)
     assert_agree({"weights": weights}, dense(Q, K, V, SINK_LOGITS, (J <= I) & mask))
+
+
+@pytest.mark.thorough
+def test_memory_stays_linear_with_dropout_sinks_and_a_mask_of_keys():
+    def temporary_bytes(length):
+        def loss(x, mask):
+            options = {"mask": mask, "sink_logits": SINK_LOGITS, "dropout_rate": RATE, "dropout_key": KEY}
+            out, stats = attnlab.attend(x, x, x, Causal(), return_stats=True, **options)
+            return out.sum() + stats.entropy_share.sum()
+
+        shapes = jax.ShapeDtypeStruct((1, length, HEADS, 64), np.float32), jax.ShapeDtypeStruct((length,), bool)
+        return jax.jit(jax.grad(loss)).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(65_536) < 4.2 * temporary_bytes(16_384)
 
 
 def abstract_inputs(pattern, **options):

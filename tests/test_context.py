@@ -39,7 +39,7 @@ def thorough(*case):
         (Window(20, sinks=18), 64, 64),  # a halo from two devices, and sinks that need a ring
         (Window(22, causal=False), 64, 64),  # a halo from both sides
         thorough(Window(5, sinks=3), 32, 64),
-        (Strided(4), 64, 64),
+        thorough(Strided(4), 64, 64),  # test_attend_options.py takes a stride round a ring too
         (Strided(3, causal=False), 64, 64),  # a stride that does not divide a device's stretch
         thorough(Strided(4), 12, 64),
         (Dilated(4, 2), 64, 64),
@@ -57,7 +57,8 @@ def test_every_way_of_fetching_keys_gives_the_plain_masks_result(pattern, querie
         XLA.check(inputs, pattern, segment_ids=ids, score_mod=SCORE_MODS["alibi"], through=through)
 
 
-def test_a_bias_gets_its_whole_gradient_round_the_ring():
+@pytest.mark.parametrize("kind", ["pairs", thorough("relative")])
+def test_a_bias_gets_its_whole_gradient_round_the_ring(kind):
     """Through the statistics too. Odd rows of the pair bias are -1e9, at which float32 holds their equal scores."""
     q, k, v, d_out = XLA.inputs(queries=32)
     rng = np.random.default_rng(0)
@@ -77,11 +78,13 @@ def test_a_bias_gets_its_whole_gradient_round_the_ring():
         seen = truth.mask(Strided(2), 1, 32, 32)
         return statistics_truth.attention(q, k, v, d_out, seen, d_statistics, bias=bias)["d_scores"][0]
 
-    shifted = pairs - np.float32(1e9) * (np.arange(32, dtype=np.float32)[:, None] % 2)
-    XLA.assert_close(gradient(shifted), d_scores(pairs).sum(axis=0))
-    columns = np.clip(np.arange(32)[:, None] - np.arange(32) + 4, 0, 8)
-    expected = np.einsum("hqk,qkc->hc", d_scores(table[:, columns]), np.eye(9)[columns])
-    XLA.assert_close(gradient(attnlab.RelativeBias(table)).values, expected)
+    if kind == "pairs":
+        shifted = pairs - np.float32(1e9) * (np.arange(32, dtype=np.float32)[:, None] % 2)
+        XLA.assert_close(gradient(shifted), d_scores(pairs).sum(axis=0))
+    else:
+        columns = np.clip(np.arange(32)[:, None] - np.arange(32) + 4, 0, 8)
+        expected = np.einsum("hqk,qkc->hc", d_scores(table[:, columns]), np.eye(9)[columns])
+        XLA.assert_close(gradient(attnlab.RelativeBias(table)).values, expected)
 
 
 def test_a_score_mod_may_close_over_arrays():
@@ -111,7 +114,7 @@ def test_explicit_axes_of_any_name():
 
 def backend_of(kernel):
     class Own(KernelBackend):
-        def kernel(self, call, part):
+        def kernel(self, inputs, part):
             return kernel
 
     return Own()
@@ -122,9 +125,9 @@ def test_causal_work_is_even_at_every_step_of_the_ring():
 
     @dataclasses.dataclass(frozen=True)
     class Counting:
-        def forward(self, problem, entropy):
-            jax.debug.callback(lambda count: pairs.append(int(count)), (problem.end - problem.start).sum())
-            return xla.forward(problem, entropy)
+        def forward(self, kernel_inputs, with_stats):
+            jax.debug.callback(lambda count: pairs.append(int(count)), (kernel_inputs.end - kernel_inputs.start).sum())
+            return xla.forward(kernel_inputs, with_stats)
 
     with jax.set_mesh(make_mesh({"data": 1, "context": 4})):
         jax.block_until_ready(attnlab.attend(*XLA.inputs(queries=512)[:3], Causal(), backend=backend_of(Counting())))
@@ -173,8 +176,8 @@ def test_a_window_moves_only_its_halo(pattern, rows, length):
     x = jax.ShapeDtypeStruct((1, length, 2, 8), np.float32, sharding=NamedSharding(mesh, P(None, "context")))
 
     def both_passes(q, k, v, d_out):
-        out, pull = jax.vjp(lambda *qkv: attnlab.attend(*qkv, pattern), q, k, v)
-        return out, pull(d_out)
+        out, vjp_fn = jax.vjp(lambda *qkv: attnlab.attend(*qkv, pattern), q, k, v)
+        return out, vjp_fn(d_out)
 
     text = jax.jit(both_passes).lower(x, x, x, x).compile().as_text()
     results = re.findall(r"= (.*?) (?:collective-permute|all-\w+|all-to-all|reduce-scatter)(?:-start)?\(", text)

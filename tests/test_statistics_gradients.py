@@ -272,12 +272,12 @@ def test_a_kernel_gets_the_entropy_term_only_if_the_entropy_is_differentiated(th
         name = "recording"
         forward = staticmethod(xla.forward)
 
-        def kernel(self, call, part):
+        def kernel(self, inputs, part):
             return self
 
-        def backward(self, problem, upstream):
-            received.append(upstream.d_entropy is not None)
-            return xla.backward(problem, upstream)
+        def backward(self, kernel_inputs, cotangents):
+            received.append(cotangents.d_entropy is not None)
+            return xla.backward(kernel_inputs, cotangents)
 
     @jax.checkpoint
     def layer(x, _):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from attnlab.attention.masks import without_tracing
 from attnlab.attention.parts import Part
 from attnlab.attention.patterns import Pattern
 from attnlab.errors import InputError, suggest
@@ -146,8 +147,7 @@ def checked_mask(mask: Any, scores: ScoresShape) -> Bool[Array, "#batch #heads #
         )
     if not broadcasts(mask.shape, scores):
         raise InputError(f"mask {mask.shape} does not broadcast to [batch, heads, queries, keys] = {scores}.")
-    with jax.ensure_compile_time_eval():
-        return mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+    return without_tracing(lambda x: x.reshape((1,) * (4 - x.ndim) + x.shape), mask)
 
 
 def checked_bias(

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attnlab.attention import arguments, reference, selection
 from attnlab.attention.backends import BackendName
 from attnlab.attention.inputs import OPTIONS, AttentionInputs, narrowed_to, prepare
+from attnlab.attention.masks import without_tracing
 from attnlab.attention.patterns import Pattern
 from attnlab.attention.running import run_attention
 from attnlab.errors import InputError
@@ -68,14 +69,13 @@ def flax_attention_fn(pattern: Pattern, *, backend: BackendName = "auto", **opti
         dtype = dtype or jnp.result_type(query, key, value)
         q, k, v = (_with_one_batch_axis(x, batch_shape, 3).astype(dtype) for x in (query, key, value))
         call_options = dict(options) if bias is None else {**options, "bias": bias}
-        if mask is not None:
-            with jax.ensure_compile_time_eval():  # A mask that is not traced stays so.
-                call_options["mask"] = mask.astype(bool)
-        for name, own_axes in (("mask", 3), ("bias", 3), ("segment_ids", 1), ("query_segment_ids", 1)):
+        for name, own_axes in (("bias", 3), ("segment_ids", 1), ("query_segment_ids", 1)):
             if isinstance(call_options.get(name), jax.Array | np.ndarray):
                 call_options[name] = _with_one_batch_axis(call_options[name], batch_shape, own_axes)
-        if mask is not None and q.shape[1] == 1 and options.get("query_offset") is None:
-            call_options["query_offset"] = _decoding_position(k, v, call_options["mask"])
+        if mask is not None:
+            call_options["mask"] = without_tracing(lambda x: _with_one_batch_axis(x != 0, batch_shape, 3), mask)
+            if q.shape[1] == 1 and options.get("query_offset") is None:
+                call_options["query_offset"] = _decoding_position(k, v, call_options["mask"])
         if not deterministic:
             call_options.update(dropout_rate=dropout_rate, dropout_key=dropout_rng, broadcast_dropout=broadcast_dropout)
 
@@ -98,11 +98,10 @@ def _with_one_batch_axis(x: Any, batch_shape: tuple[int, ...], own_axes: int) ->
         raise InputError(f"An array of the shape {x.shape} does not broadcast to the batch axes {batch_shape}.")
     if len(leading_shape) == len(batch_shape) == 1 or len(own_shape) < own_axes:
         return x
-    xp = np if isinstance(x, np.ndarray) else jnp
-    with jax.ensure_compile_time_eval():
-        if math.prod(leading_shape) > 1:
-            x = xp.broadcast_to(x, (*batch_shape, *own_shape))
-        return x.reshape(-1, *own_shape)
+    if math.prod(leading_shape) > 1:
+        xp = np if isinstance(x, np.ndarray) else jnp
+        x = xp.broadcast_to(x, (*batch_shape, *own_shape))
+    return x.reshape(-1, *own_shape)
 
 
 def _decoding_position(k: Array, v: Array, mask: Array) -> Int[Array, ""]:

@@ -2,15 +2,18 @@
 
     out = softmax([logits, sink]) . [v, 0] = (softmax(logits) . v) * sigmoid(lse - sink)
 
-The sink is merged into a finished result, as one more part would be, so no kernel needs to know of it.
+The sink joins a finished result, so no kernel needs to know of it.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from attnlab.kernels import softmax
 from attnlab.kernels.interface import Cotangents, Result, SplitLse
-from attnlab.kernels.softmax import FLOOR, MASK_VALUE
+from attnlab.kernels.softmax import FLOOR, MASK_VALUE, SoftmaxState
+
+_UNDERFLOW = -1e3  # the logarithm of a weight of 0, but small enough to multiply by any cotangent
 
 
 def with_sink(result: Result, sink_logits: Float[Array, "heads"] | None) -> Result:
@@ -18,15 +21,22 @@ def with_sink(result: Result, sink_logits: Float[Array, "heads"] | None) -> Resu
     if sink_logits is None:
         return result
     lse, remainder = SplitLse.parts_of(result.lse)
-    logits = _logits_in_base_two(sink_logits, lse)
-    zeros = jnp.zeros_like(lse)
-    sink = Result(
-        out=jnp.zeros_like(result.out),
-        lse=logits if remainder is None else SplitLse(logits, zeros),
-        entropy=zeros,
-        max_logit=result.max_logit,  # so that the largest logit remains that of a key
+    sink = _logits_in_base_two(sink_logits, lse)
+    # This is the online softmax's last step, in which all the keys together count as one logit, their log-sum-exp.
+    running_max = lax.stop_gradient(jnp.maximum(lse, sink))
+    x_keys = lse - running_max if remainder is None else lse - running_max + remainder
+    x_keys = jnp.maximum(x_keys, _UNDERFLOW)
+    x_sink = jnp.maximum(sink - running_max, _UNDERFLOW)
+    p_keys = jnp.exp2(x_keys)
+    p_sink = jnp.exp2(x_sink)
+    state = SoftmaxState(
+        running_max=running_max,
+        running_sum=p_keys + p_sink,
+        running_moment=p_keys * (x_keys - result.entropy) + p_sink * x_sink,
     )
-    return softmax.merge([result, sink])
+    out = result.out.swapaxes(1, 2) * p_keys[..., None]
+    joint = softmax.finish(state, out, split=remainder is not None, with_stats=False)
+    return joint._replace(out=joint.out.swapaxes(1, 2).astype(result.out.dtype), max_logit=result.max_logit)
 
 
 def sink_gradient(sink_logits: Float[Array, "heads"], cotangents: Cotangents) -> Float[Array, "heads"]:

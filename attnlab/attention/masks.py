@@ -7,7 +7,8 @@ The narrowed spans then say everything, and no kernel reads the mask. Any other 
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from attnlab.attention.parts import Part, StandardMask
 from attnlab.kernels import xla
 from attnlab.kernels.interface import Cotangents, Gradients, Kernel, KernelInputs, Result, SplitLse, pad_to_multiples
 from attnlab.kernels.scoring import PairMask
+from attnlab.threads import in_own_thread
 
 type Mask = Bool[Array, "#batch #heads #queries #keys"]
 type Bound = Int[Array, "#batch #queries"]
@@ -31,16 +33,26 @@ class TracedMask(NamedTuple):
     is_spans: Bool[Array, ""]
 
 
+def without_tracing[T](function: Callable[[Any], T], mask: Any) -> T:
+    """`function(mask)`, such that a mask whose values are known keeps them known, even under `jit`.
+
+    The function must use NumPy on a NumPy array. A new thread is outside any trace and any mesh.
+    """
+    return in_own_thread(lambda: function(mask)) if _is_concrete_jax_array(mask) else function(mask)
+
+
+def _is_concrete_jax_array(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
 def enclosing_spans(mask: Mask, keys: int) -> tuple[Bound, Bound, Bool[Array, ""]]:
     """Each query's shortest [start, end) that holds all keys which any head sees, and whether the mask equals those.
 
     The results are NumPy arrays, unless the mask is traced or is spread over several hosts.
     """
-    if isinstance(mask, np.ndarray | jax.core.Tracer):
-        return _enclosing_spans(mask, keys)
-    with jax.ensure_compile_time_eval():
-        spans = _enclosing_spans(mask, keys)
-    return jax.device_get(spans) if mask.is_fully_addressable else spans
+    spans = without_tracing(lambda x: _enclosing_spans(x, keys), mask)
+    is_on_this_host = _is_concrete_jax_array(mask) and mask.is_fully_addressable
+    return jax.device_get(spans) if is_on_this_host else spans
 
 
 def _enclosing_spans(mask: Mask, keys: int) -> tuple[Bound, Bound, Bool[Array, ""]]:
