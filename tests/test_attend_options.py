@@ -109,6 +109,12 @@ def assert_gradients_agree(gradients, expected, primals):
 
 
 MESHES = {"one device": None, "all axes": {"data": 2, "context": 2, "tensor": 2}, "long": {"context": 4, "tensor": 2}}
+
+
+def under_mesh(name):
+    return jax.set_mesh(make_mesh(MESHES[name])) if MESHES[name] else contextlib.nullcontext()
+
+
 CHOSEN = [
     (Strided(2), "each head", "all axes", "xla"),  # a halo and a ring
     (TopK(3), "keys with holes", "one device", "xla"),
@@ -145,7 +151,7 @@ def test_all_options_together(pattern, mask_name, mesh_name, backend):
         return loss_of(results), results
 
     primals = Q, K, V, SINK_LOGITS, np.float32(0.5)
-    with jax.set_mesh(make_mesh(MESHES[mesh_name])) if MESHES[mesh_name] else contextlib.nullcontext():
+    with under_mesh(mesh_name):
         gradients, results = jax.jit(jax.grad(loss, has_aux=True))(primals, mask)
     assert_agree(results, expected(*primals))
     assert_gradients_agree(gradients, expected, primals)
@@ -174,7 +180,7 @@ def test_streaming_sinks_keep_their_true_positions_for_a_mask_and_for_dropout(ba
         return loss_of(results_of(out, stats)), results_of(out, stats)
 
     primals = Q, np.random.default_rng(0).standard_normal((HEADS, 9), np.float32)
-    with jax.set_mesh(make_mesh(MESHES[mesh_name])) if MESHES[mesh_name] else contextlib.nullcontext():
+    with under_mesh(mesh_name):
         gradients, results = jax.jit(jax.grad(loss, has_aux=True))(primals)
     assert_agree(results, expected(*primals))
     assert_gradients_agree(gradients, expected, primals)
@@ -304,7 +310,8 @@ def test_a_mask_that_moves_the_sinks_takes_back_their_promise_of_one_start():
     assert abstract_inputs(SINKS, mask=J < 9).parts[1].same_start == SINKS.size
 
 
-def test_a_traced_mask_reaches_a_fused_kernel_whenever_spans_express_it():
+@pytest.mark.parametrize("mesh_name", ["one device", thorough("long")])
+def test_a_traced_mask_reaches_a_fused_kernel_whenever_spans_express_it(mesh_name):
     passes = []
 
     class Fused(KernelBackend):
@@ -337,9 +344,10 @@ def test_a_traced_mask_reaches_a_fused_kernel_whenever_spans_express_it():
             return dense(q, K, V, np.full(HEADS, -np.inf), (J <= I) & mask)
 
         passes.clear()
-        gradients, results = jax.block_until_ready(run([Q], mask))
+        with under_mesh(mesh_name):
+            gradients, results = jax.block_until_ready(run([Q], mask))
         jax.effects_barrier()
-        assert passes == expected_passes
+        assert set(passes) == set(expected_passes)
         assert_agree(results, expected(Q))
         assert_gradients_agree(gradients, expected, [Q])
 

@@ -23,7 +23,7 @@ from attnlab.kernels.scoring import PairMask
 from attnlab.threads import in_own_thread
 
 type Mask = Bool[Array, "#batch #heads #queries #keys"]
-type Bound = Int[Array, "#batch #queries"]
+type Bound = Int[Array | np.ndarray, "#batch #queries"]  # a NumPy array if its values are known at trace time
 
 
 class TracedMask(NamedTuple):
