@@ -213,7 +213,7 @@ def test_the_decoding_kernel_has_them_too():
     def loss(q, k):
         positions = jnp.arange(16)[None]
         keys = k.swapaxes(1, 2), V.swapaxes(1, 2)
-        out, lse, entropy = one_query.attend(
+        out, lse, entropy, _ = one_query.attend(
             q, *keys, seen, positions[:, :1], positions, Scoring(None, None, 0.5, 1), 5
         )
         return (out * D_OUT[:, :1]).sum() + (entropy * d_statistics["entropy"] + lse * d_statistics["lse"]).sum()
@@ -273,12 +273,12 @@ def test_a_kernel_gets_the_entropy_term_only_if_the_entropy_is_differentiated(th
         name = "recording"
         forward = staticmethod(xla.forward)
 
-        def kernel(self, call, part):
+        def kernel(self, inputs, part):
             return self
 
-        def backward(self, problem, upstream):
-            received.append(upstream.d_entropy is not None)
-            return xla.backward(problem, upstream)
+        def backward(self, kernel_inputs, cotangents):
+            received.append(cotangents.d_entropy is not None)
+            return xla.backward(kernel_inputs, cotangents)
 
     @jax.checkpoint
     def layer(x, _):
