@@ -25,9 +25,11 @@ from backends import (
     with_statistics,
 )
 
+import attnlab
 from attnlab import Causal, Dilated, Full, Prefix, Strided, TopK, Window
 from attnlab.attention.backends import hopper
 from attnlab.attention.inputs import prepare
+from attnlab.sharding.mesh import make_mesh
 
 EACH_KERNEL_ONCE = [REFERENCE, XLA, PALLAS, TPU, TRITON]
 ALL = None
@@ -90,17 +92,17 @@ def test_gradients_through_the_statistics_on_a_random_packing(backend, pattern):
 DROPOUT = {"dropout_rate": 0.3, "dropout_key": np.array([1, 2], np.uint32)}
 
 
-@grid("pattern", PATTERNS, [REFERENCE, XLA, TRITON], reference=[], xla=[FOLDED, TopK(7)], triton=[FOLDED])
+@grid("pattern", PATTERNS, [REFERENCE, XLA, TRITON], reference=[], xla=[], triton=[FOLDED])
 def test_every_backend_drops_the_same_weights_in_both_passes(backend, pattern):
     """The statistics are those before dropout. A dropped weight's score still has a gradient, through score_mod too."""
     packed_check(backend, pattern, STATISTICS, score_mod=SCORE_MODS["soft_cap"], **DROPOUT)
 
 
 @grid("pattern", PATTERNS, [REFERENCE, XLA], reference=[], xla=[FOLDED, TopK(7)])
-def test_a_mask_hides_keys_from_each_head(backend, pattern):
+def test_a_mask_for_each_head_together_with_dropout(backend, pattern):
     mask = np.random.default_rng(0).random((2, 2, 150, 150)) < 0.6
     mask[:, 0, 40] = False
-    packed_check(backend, pattern, mask=mask)
+    packed_check(backend, pattern, STATISTICS, mask=mask, **DROPOUT)
 
 
 @grid("widths", [(16, 136), (192, 128)], [XLA, TPU, TRITON], xla=[], tpu=[], triton=[])
@@ -337,6 +339,28 @@ def test_dropout_under_vmap_is_that_of_each_call_alone(backend, mapped):
         expected = truth.attention(qs[index], k, v, d_out, truth.mask(Full(), 1, 6, 6), dropout=factors)
         for name in ("out", "dq", "dk", "dv"):
             backend.assert_close(actual[name][index], expected[name], name)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithSummaries(attnlab.Pattern):
+    """A window, and a strided part whose own keys all have one position."""
+
+    def parts(self, queries):
+        k, v = np.random.default_rng(0).standard_normal((2, len(queries.position), 10, 2, 16), np.float32)
+        memory = attnlab.Memory(k, v, np.zeros(k.shape[:2], np.int32))
+        return attnlab.Part(queries.position - 5, queries.position + 1), attnlab.Part(0, 10, step=2, memory=memory)
+
+
+@pytest.mark.thorough
+def test_triton_drops_the_references_weights_on_a_mesh_and_in_a_parts_memory():
+    q, k, v, d_out = TRITON.inputs(2, 40, heads=4, kv_heads=2)
+    call = prepare(q, k, v, WithSummaries(), **DROPOUT)
+    with REFERENCE.running() as reference:
+        expected = jax.device_get(both_passes(reference, call, d_out))
+    with TRITON.running() as triton, jax.set_mesh(make_mesh({"data": 2, "tensor": 2, "context": 2})):
+        actual = jax.device_get(both_passes(triton, jax.device_get(call), d_out))
+    for name in expected:
+        TRITON.assert_close(actual[name], expected[name], name)
 
 
 @pytest.mark.parametrize("levels", [3, 10_000])

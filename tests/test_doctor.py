@@ -167,7 +167,7 @@ def test_a_sound_kernel_passes_the_check_of_the_entropys_gradient_and_stands_in_
     [
         ("wrong max_logit", "the max_logit differs"),
         ("wrong without statistics", "the forward output differs"),
-        ("keeps every weight", "the dk differs"),
+        pytest.param("keeps every weight", "the dk differs", marks=pytest.mark.thorough),
     ],
 )
 def test_a_check_covers_the_largest_logit_dropout_and_both_variants_of_the_forward_pass(fault, why):

@@ -131,8 +131,8 @@ class CuDnn:
 
     def _forward(self, inputs: KernelInputs, segments: Segments | None) -> tuple[Output, PerQuery]:
         operands, options = self._arguments(inputs, segments)
-        # `is_training` makes it return the log-sum-exp.
-        out, lse = fused._dot_product_attention_fwd_impl(*operands, **options, is_training=True)
+        options["is_training"] = True  # which makes it return the log-sum-exp
+        out, lse = fused._dot_product_attention_fwd_impl(*operands, **options)
         if segments is None:
             return out, lse * LOG2_E
         segment, place = segments.lse_index()

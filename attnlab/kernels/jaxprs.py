@@ -25,7 +25,8 @@ def interpret[Value](
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
     def read(atom: Any) -> Value:
-        return on_constant(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, core.Literal) else values[atom]
+        is_literal = isinstance(atom, core.Literal)
+        return on_constant(np.asarray(atom.val, atom.aval.dtype)) if is_literal else values[atom]
 
     for equation in jaxpr.eqns:
         inputs = [read(atom) for atom in equation.invars]

@@ -168,7 +168,7 @@ class Walk:
 
         A step without work stays on the block before it, which is then not fetched again.
         """
-        _, groups, own_blocks = self.ranges.first.shape
+        _batch, groups, own_blocks = self.ranges.first.shape
         if not self.by_query:  # the grid counts key/value heads, and each visited block takes a step per query head
             head = head * self.q_heads_per_kv_head + lax.rem(step, self.q_heads_per_kv_head)
             step = lax.div(step, self.q_heads_per_kv_head)

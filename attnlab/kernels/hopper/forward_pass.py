@@ -92,7 +92,7 @@ def forward(inputs: KernelInputs, with_stats: bool, tuning: Tuning) -> Result:
 def _load(operands: Operands, scratch: Scratch, place: Place) -> None:
     """The loading warpgroup copies each block of keys and of values into the next slot, once that is free."""
     plgpu.set_max_registers(40, action="decrease")
-    stages, block_kv, _ = scratch.k.shape
+    stages, block_kv, _dim = scratch.k.shape
     steps = place.ranges.last - place.ranges.first
 
     @pl.loop(0, steps)

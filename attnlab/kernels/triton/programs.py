@@ -138,7 +138,7 @@ def _load_per_query(per_query, batch, head, queries, CONFIG: tl.constexpr):
     lse = tl.load(per_query[0] + offsets)
     terms = (tl.load(per_query[1] + offsets),)
     if len(per_query) > 2:
-        terms += (tl.load(per_query[2] + offsets),)
+        terms += (tl.load(per_query[2] + offsets),)  # type: ignore[assignment]
     return lse, terms
 
 
