@@ -41,6 +41,7 @@ from attnlab.reports.tables import to_json
 from attnlab.storage.runs import Run
 
 BYTES = load_tokenizer("bytes")
+ONE_DEVICE = {"data": 1}  # a program for one device compiles faster
 TEXTS = [
     "the first document, with a café in it",
     "two",
@@ -74,7 +75,7 @@ def bigram():
 @pytest.fixture(scope="module")
 def evaluator(bigram):
     """The tests share it, and so its compiled programs. Its model counts as trained on 16 tokens."""
-    return Evaluator(bigram[0], BYTES, Objective(16), batch_size=3)
+    return Evaluator(bigram[0], BYTES, Objective(16), batch_size=3, mesh=ONE_DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,7 @@ def test_a_full_window_lies_in_one_document(sizes, numbers):
 
 
 def test_a_learned_table_past_its_end_is_unsupported(corpus):
-    evaluator = Evaluator(small(positions=Learned()), BYTES, Objective(16), batch_size=3)
+    evaluator = Evaluator(small(positions=Learned()), BYTES, Objective(16), batch_size=3, mesh=ONE_DEVICE)
     short, long = evaluator.extrapolation(corpus, 40, (16, 32))
     assert short["bits_per_byte"] > 0 and "bits_per_byte" not in long and "Learned positions end" in long["unsupported"]
 
@@ -160,7 +161,7 @@ def test_bits_per_byte_of_a_sample_divides_by_the_bytes_of_its_own_targets(bigra
     (tmp_path / "text.txt").write_text("a" * 64 + "b" * 64)
     tokenizer = load_tokenizer(str(tmp_path))
     text = load_corpus(Data(str(tmp_path / "text.txt")), tokenizer)
-    scores = Evaluator(bigram[0], tokenizer, Objective(16), batch_size=3).score(text, 16)
+    scores = Evaluator(bigram[0], tokenizer, Objective(16), batch_size=3, mesh=ONE_DEVICE).score(text, 16)
     assert scores["tokens"] == 16
     assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * 16 / math.log(2) / 64)
 
@@ -274,7 +275,7 @@ def test_a_hybrid_reports_what_each_layer_has_under_its_own_name(corpus):
 
 
 def test_a_model_without_attention_reports_its_metrics_and_nothing_of_heads(corpus):
-    evaluator = Evaluator(small(attention=Recurrent), BYTES, Objective(16), batch_size=3)
+    evaluator = Evaluator(small(attention=Recurrent), BYTES, Objective(16), batch_size=3, mesh=ONE_DEVICE)
     batches = list(evaluation_batches(Objective(16).rows(corpus, evaluator.config, BYTES), 3))
     rows = [row for batch in batches for row in batch.segment_ids]
     lengths = np.concatenate([np.unique_counts(row[row > 0]).counts for row in rows])
@@ -296,7 +297,7 @@ def test_the_command_prints_tables_and_writes_plots(finished, tmp_path, capsys):
     (plots / "passkey.png").write_text("from an earlier evaluation")
     flags = ["--heads", "--extrapolate", "--rope-scaling=yarn", f"--compare={finished}", f"--plots={plots}"]
     flags += sets(f"Data.validation_source={tmp_path / 'text.txt'}", "Rope.base=500")
-    assert main(["eval", f"--model={finished}", "--batch-size=3", *flags]) == 0
+    assert main(["eval", f"--model={finished}", "--batch-size=11", *flags]) == 0
     tables = capsys.readouterr().out.split("\n\n")
     facts = (
         "bits per byte",
@@ -467,6 +468,8 @@ def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
     assert (
         evaluate(capsys, tmp_path / "run", "--set=Model.attention=@Window()", "--set=Window.size=8")["accuracy"] < 0.08
     )
-    tasks = Evaluator(*attnlab.load(tmp_path / "run"), Objective(12, task=attnlab.Recall(1)), 3).tasks(32, (12,))
+    tasks = Evaluator(*attnlab.load(tmp_path / "run"), Objective(12, task=attnlab.Recall(1)), 3, ONE_DEVICE).tasks(
+        32, (12,)
+    )
     assert tasks["recall"]["lengths"][0]["accuracy"] > 0.9 and tasks["recall"]["chance"] == 1 / 26
     assert "needs a sequence of 46" in tasks["passkey"]["lengths"][0]["unsupported"]
