@@ -102,7 +102,7 @@ def expand(files: list[Statement], flags: list[Statement], workdir: Path | None 
     binding_axes = [
         [_grid_binding(key, value, declared["bindings"]) for value in values] for key, values in sweep.bindings.items()
     ]
-    run_count = math.prod(len(axis) for axis in (*overlay_axes, *binding_axes, sweep.seeds))
+    run_count = math.prod(map(len, overlay_axes)) * math.prod(map(len, binding_axes)) * len(sweep.seeds)
     if not 1 <= run_count <= MAX_RUNS:
         raise InputError(f"The sweep has {run_count:,} runs, and may have from 1 to {MAX_RUNS:,}.")
 

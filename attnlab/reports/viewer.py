@@ -140,7 +140,8 @@ def _read_maps(model: Transformer, texts: Texts, focus: int | None, heads: int) 
 
 def _layer_data(layer: str, stats: Stats, model: Transformer, labels: Labels) -> dict[str, Any]:
     """One layer as the page's scripts read it."""
-    if not np.isfinite(stats.entropy).all():
+    [entropy] = np.asarray(stats.entropy)
+    if not np.isfinite(entropy).all():
         raise InputError(f"The attention of {layer} is not finite. The model may have diverged in training.")
     site = model.site(layer)
     pooled = stats.observed.pooled.at_site(site)
@@ -150,7 +151,7 @@ def _layer_data(layer: str, stats: Stats, model: Transformer, labels: Labels) ->
         "name": layer,
         "queries": labels.describe(pooled.queries, site),
         "keys": [labels.describe(axis, site) for axis in pooled.keys],
-        "entropy": stats.entropy[0].mean(axis=-1).tolist(),
+        "entropy": entropy.mean(axis=-1).tolist(),
         "panels": [shades(panel) for panel in pooled.panels],
         "links": pack(links),
         "first": int(stats.observed.first_query),
