@@ -28,6 +28,15 @@ _TYPE_IN_WORDS = {
     type: "a Flax layer",
     functools.partial: "a Flax layer",
 }
+_SEAM_IN_WORDS = {  # by name, since the packages that define these classes import this module
+    "Pattern": "a pattern such as @Causal()",
+    "PositionSpec": "@Rope() or another position encoding",
+    "RopeScaling": "@YarnScaling() or another scaling",
+    "MixerSpec": "a mixer such as @Linformer()",
+    "ModelSpec": "@Perceiver()",
+    "Algorithm": "your own attnlab.Algorithm",
+    "Schedule": "your own attnlab.Schedule",
+}
 
 
 def check_types(description: Any) -> None:
@@ -129,6 +138,6 @@ def _in_words(annotation: Any) -> str:
     if origin is dict:
         key_type, value_type = arguments
         return f"a dict from {_in_words(key_type)} to {_in_words(value_type)}"
-    if annotation.__name__ == "Pattern":
-        return "a pattern such as @Causal()"
+    if annotation.__name__ in _SEAM_IN_WORDS:
+        return _SEAM_IN_WORDS[annotation.__name__]
     return _TYPE_IN_WORDS.get(origin or annotation) or f"@{annotation.__name__}()"

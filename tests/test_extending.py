@@ -3,15 +3,15 @@
 import dataclasses
 import importlib
 import json
-import re
 import shutil
 import sys
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from examples import BLOCKS, FILES
 from flax import nnx
-from runs import ROOT, evaluate, events, make_project, metrics, train
+from runs import evaluate, events, make_project, metrics, train
 from small_models import randomised, small
 
 import attnlab
@@ -19,9 +19,6 @@ from attnlab import Part, testing
 from attnlab.cli.main import main
 from attnlab.models.build import abstract_model
 
-BLOCKS = re.findall(r"^```(?:python|gin)\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), re.M | re.S)
-# The examples whose first line names their file, as in `# mine.py`.
-FILES = {name[1]: block for block in BLOCKS if (name := re.match(r"# (\w+\.(?:py|gin))\n", block))}
 CHECKS = next(block for block in BLOCKS if block.startswith("import attnlab.testing"))
 
 

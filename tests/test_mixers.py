@@ -137,7 +137,9 @@ class OwnDistances(LearnedDistances):
 
 def test_an_encoding_has_its_weights_once_or_in_each_layer():
     def tables(positions):
-        return [path[:-1] for path in by_path(weights_of(abstract_model(small(positions=positions)))) if "table" in path]
+        return [
+            path[:-1] for path in by_path(weights_of(abstract_model(small(positions=positions)))) if "table" in path
+        ]
 
     assert tables(LearnedDistances) == [("add_positions",)]
     assert tables((Rope(), OwnDistances)) == [("stack", "blocks", 1, "attention", "position_encoding")]

@@ -131,7 +131,9 @@ def _eval_flags(evaluate: argparse.ArgumentParser) -> None:
     evaluate.add_argument("--tasks", action="store_true", help="passkey retrieval, associative recall and copying")
     evaluate.add_argument("--multiples", nargs="+", type=positive, metavar="N", help="for those two (default: 1 2 4 8)")
     evaluate.add_argument(
-        "--rope-scaling", choices=("linear", "yarn", "llama3"), help="stretch RoPE beyond the trained length"
+        "--rope-scaling",
+        metavar="NAME",
+        help="stretch RoPE beyond the trained length: linear, yarn, llama3 or your module.Class",
     )
     evaluate.add_argument(
         "--heads", action="store_true", help="each head's entropy, distance and mass on the first keys"

@@ -90,11 +90,14 @@ def load_splits(data: Data, objective: Objective, model: Model, tokenizer: Token
 
 
 def load_whole(data: Data, model: Model, tokenizer: Tokenizer) -> Corpus | Pairs:
-    return (corpus.load_pairs if model.shape == "encoder_decoder" else corpus.load_corpus)(data, tokenizer)
+    """All of the data, with nothing held out."""
+    load = corpus.load_pairs if model.shape == "encoder_decoder" else corpus.load_corpus
+    return load(data, tokenizer)
 
 
 def with_vocabulary(model: Model, tokenizer: Tokenizer) -> Model:
-    needed = tokenizer.vocab_size + (model.shape == "encoder")  # and the mask token
+    """The model with its `vocab_size` filled in, or checked against the tokenizer's."""
+    needed = tokenizer.vocab_size + (model.shape == "encoder")  # an encoder has a mask token too
     size = model.vocab_size or needed
     # A pretrained model may lack special tokens that were added to its tokenizer later. No text gives those.
     if size < needed and (model.shape == "encoder" or tokenizer.byte_lengths[size:].any()):
@@ -104,7 +107,9 @@ def with_vocabulary(model: Model, tokenizer: Tokenizer) -> Model:
 
 def corpora_of(text: Text) -> tuple[Corpus, ...]:
     """The one corpus of plain text, the source and the target of pairs, or none for a task."""
-    return () if text is None else tuple(text) if isinstance(text, Pairs) else (text,)
+    if text is None:
+        return ()
+    return tuple(text) if isinstance(text, Pairs) else (text,)
 
 
 def _require_embedded(text: Text, model: Model, tokenizer: Tokenizer) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import Float
 
 from attnlab.data.batches import Rows, rows_for_targets
@@ -26,6 +25,7 @@ from attnlab.evaluation.scores import NonFiniteError, Scorer, Scores
 from attnlab.models.build import abstract_model
 from attnlab.models.config import Model
 from attnlab.models.context import Probe
+from attnlab.models.stacking import LayerStacking
 from attnlab.models.transformer import Transformer
 from attnlab.models.weights import weights_of
 from attnlab.sharding.mesh import BATCH, MeshConstraints, Sizes, make_mesh
@@ -68,7 +68,10 @@ class Evaluator:
         self.trained_length = record["trained_length"] if record else objective.seq_len
         # Without a batch size the batch is made to fit the mesh, and any number of devices divides 0.
         self.mesh = make_mesh(mesh or {}, MeshConstraints(batch_size or 0, objective.seq_len, self.config.key_heads))
-        self.weights = place_weights(self.mesh, weights_of(model))
+        weights = weights_of(model)
+        # Copies that were made only to be stacked can be freed one by one. The caller's own arrays must stay.
+        are_copied = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(weights))
+        self.weights = _stacking(self.config).stack(place_weights(self.mesh, weights), consume=are_copied)
         self._scorer = functools.cache(self._make_scorer)
 
     def score(self, text: Text, limit: int | None = None) -> dict[str, Any]:
@@ -245,7 +248,11 @@ class Evaluator:
         return scores
 
     def _make_scorer(self, config: Model, probe: Probe | None) -> Scorer:
-        return Scorer(nnx.graphdef(abstract_model(config)), self.mesh, self.tokenizer.byte_lengths, probe)
+        return Scorer(_stacking(config).graphdef, self.mesh, self.tokenizer.byte_lengths, probe)
+
+
+def _stacking(config: Model) -> LayerStacking:
+    return LayerStacking.of(abstract_model(config), config.scans_layers)
 
 
 def require_decoder(config: Model) -> None:

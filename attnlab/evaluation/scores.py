@@ -20,7 +20,7 @@ from attnlab.evaluation.losses import read_batch, token_losses
 from attnlab.models.context import Probe
 from attnlab.models.transformer import Transformer
 from attnlab.progress import track
-from attnlab.sharding.placement import place_batch, place_weights, replicated
+from attnlab.sharding.placement import place_batch, replicated
 
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above this
 
@@ -85,7 +85,7 @@ class Scorer:
 
     Args:
         structure: the model without its weights.
-        mesh: the devices that the weights and the batches are placed on.
+        mesh: the devices on which the weights lie, and on which the batches are placed.
         byte_lengths: the size of each token's text, from the tokenizer.
         probe: gives a dict of further measures for each query, whose means join `Scores.heads`.
     """
@@ -105,7 +105,6 @@ class Scorer:
 
     def __call__(self, weights: Any, rows: Rows, batch_size: int, limit: int | None = None, label: str = "") -> Scores:
         """Scores all rows, or `limit` of them spread evenly. A `label` asks for a progress bar."""
-        weights = place_weights(self._mesh, weights)
         readers = evaluation_readers(rows, batch_size, limit)
         totals = None
         previous = None

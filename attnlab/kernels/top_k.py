@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from attnlab.kernels import softmax
@@ -26,7 +27,8 @@ class Selection:
         keys = inputs.k.shape[1]
         self.tiling = Tiling(inputs, Sizes.choose(inputs, _BLOCK_KV))
         frozen = Tiling(lax.stop_gradient(inputs), self.tiling.sizes)
-        self.chosen = lax.map(lambda bundle: _select(frozen, bundle, min(top_k, keys)), frozen.bundles)
+        chosen = lax.map(lambda bundle: _select(frozen, bundle, min(top_k, keys)), frozen.bundles)
+        self.chosen = checkpoint_name(chosen, "selection")  # a scan over layers keeps what is named
         # These hold the whole length in one block, so that a query can gather from anywhere in it.
         self.k = self.tiling.cut(inputs.k, keys)
         self.v = self.tiling.cut(inputs.v, keys)

@@ -118,7 +118,7 @@ class Attention(Mixer):
         return y, dataclasses.replace(cache, calls=0)
 
     def blank_keys(self, spec: CacheSpec, count: int) -> Float[Array, "batch count kv_heads dim"]:
-        shape = (len(spec.padding), count, self.config.key_heads, self.config.head_width)
+        shape = (spec.batch_size, count, self.config.key_heads, self.config.head_width)
         return jnp.zeros(shape, self.config.dtype)
 
     @property
@@ -135,7 +135,8 @@ class Attention(Mixer):
         added = dict(self.position_encoding.attend_options(context.input, context))  # type: ignore[arg-type]
         own = {name: value for name, value in own.items() if value is not None or name not in added}
         if "score_mod" in own and "score_mod" in added:
-            first, second = own.pop("score_mod"), added["score_mod"]
+            first = own.pop("score_mod")
+            second = added["score_mod"]
             added["score_mod"] = lambda score, *indices: second(first(score, *indices), *indices)
         if clashing := sorted(added.keys() & (own.keys() | _SET_BY_THE_MODEL)):
             raise InputError(

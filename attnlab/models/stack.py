@@ -139,13 +139,13 @@ class Stack(nnx.Module):
         """What a block that is rematerialised keeps for the backward pass."""
         if self.config.remat == "full":
             return checkpoint_policies.nothing_saveable
-        # Attention's output is small, and at long contexts it costs by far the most to compute again.
-        attention = checkpoint_policies.save_only_these_names(SAVED)
         if self.config.remat:
-            return attention
-        # Only a scan comes here. It stores whatever it keeps, so elementwise results are cheaper to compute again.
+            # Attention's output is small, and at long contexts it costs by far the most to compute again.
+            return checkpoint_policies.save_only_these_names(SAVED)
+        # Only a scan comes here. It copies whatever it keeps, so elementwise results are cheaper to compute again.
         projections = checkpoint_policies.dots_with_no_batch_dims_saveable
-        return checkpoint_policies.save_from_both_policies(attention, projections)
+        named_values = checkpoint_policies.save_any_names_but_these()
+        return checkpoint_policies.save_from_both_policies(projections, named_values)
 
 
 def _spread_over_devices(block: Block) -> None:

@@ -14,8 +14,8 @@ from attnlab.sharding.mesh import BATCH, CONTEXT, FSDP, TENSOR
 type Axes = tuple[str, ...]
 
 _STORAGE_AXES = (FSDP, CONTEXT)  # weights are stored in pieces over these axes, and are gathered for use
-# For each matrix, the axes that split its rows and its columns. As in Megatron-LM, the tensor axis splits the columns of
-# a projection that reads the residual stream, and the rows of one that writes to it.
+# For each matrix, the axes that split its rows and its columns. As in Megatron-LM, the tensor axis splits the columns
+# of a projection that reads the residual stream, and the rows of one that writes to it.
 _COLUMN_PARALLEL = (_STORAGE_AXES, (TENSOR,))
 _ROW_PARALLEL = ((TENSOR,), _STORAGE_AXES)
 _MATRICES: dict[str, tuple[Axes, Axes]] = {
@@ -102,6 +102,10 @@ def shapes_on(tree: Any, shardings: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), subtree)
 
     return jax.tree.map(with_sharding, shardings, tree)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)
 
 
 def place_weights(mesh: Mesh, weights: Any) -> Any:

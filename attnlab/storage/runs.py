@@ -32,7 +32,7 @@ from attnlab.storage.stored import StoredModel
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
 
-# What model.json records of the model that a run started from. `training.start.read_start` lists the keys.
+# What model.json records of the model that a run started from. `training.base.read_base` lists the keys.
 type StartRecord = dict[str, Any]
 
 

@@ -44,7 +44,9 @@ class StoredModel(ABC):
 
         `config` may differ from the stored description in anything that leaves the weights as they are.
         """
-        return jax.device_put(self.on_host(config))
+        # Moving the model as a pytree would give each layer its own copy of a weight that they share.
+        graphdef, weights = nnx.split(self.on_host(config))
+        return nnx.merge(graphdef, jax.device_put(weights))
 
     def on_host(self, config: Model | None = None) -> Transformer:
         """As `model`, but with NumPy weights. Use it to shard a model that is too large for one device."""

@@ -18,7 +18,7 @@ from attnlab.errors import InputError, is_out_of_memory
 from attnlab.evaluation.losses import read_batch
 from attnlab.models.build import build_model
 from attnlab.models.weights import weight_shapes
-from attnlab.sharding.placement import by_batch, replicated, shapes_on, weight_shardings
+from attnlab.sharding.placement import by_batch, replicated, shapes_on, shardings_of, weight_shardings
 from attnlab.training import throughput
 from attnlab.training.plan import Plan
 from attnlab.training.step import Metrics, State, StepSpec, initial_state, train_step
@@ -36,18 +36,19 @@ class CompiledStep:
     Attributes:
         logged, unlogged: the programs for a step that is logged and for one that is not. Each takes
             `(state, batch, seed, step)`. They are the same, unless a backend needs a second pass for the entropy.
-        state_shapes: the shapes of the `State`, with their shardings.
+        state_shapes: the shapes of the `State` that they take, with their shardings.
+        unstacked_shapes: the same, with each layer's weights apart, as in a checkpoint.
         backends: the attention backends that the compiled step holds.
     """
 
     def __init__(self, plan: Plan, mesh: Mesh, compiler_options: Any = None) -> None:
         self.plan = plan
         self.mesh = mesh
-        self.spec = StepSpec.of(plan.experiment)
         base_shapes = weight_shapes(plan.start.merged_config()) if plan.start else {}
+        self.spec = StepSpec.of(plan.experiment, base_shapes)
         shapes = jax.eval_shape(functools.partial(initial_state, self.spec), 0, base_shapes)
-        self.shardings: State = weight_shardings(mesh, shapes)
-        self.state_shapes: State = shapes_on(shapes, self.shardings)
+        self.unstacked_shapes: State = shapes_on(shapes, weight_shardings(mesh, shapes))
+        self.state_shapes = self.spec.stacking.stack(self.unstacked_shapes)
 
         selection.examine(plan.checks)  # all at once, so that the checks run side by side
         self.logged = self._compile(train_step, compiler_options)
@@ -99,7 +100,7 @@ class CompiledStep:
         one_row = self.plan.batch(0, np.arange(1))
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype, sharding=by_row), one_row)
         integer = jax.ShapeDtypeStruct((), np.int32, sharding=replicated(self.mesh))
-        out_shardings = self.shardings, replicated(self.mesh)
+        out_shardings = shardings_of(self.state_shapes), replicated(self.mesh)
         jitted = jax.jit(functools.partial(step_fn, self.spec), donate_argnums=0, out_shardings=out_shardings)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jitted.lower(self.state_shapes, batch, integer, integer).compile(compiler_options)

@@ -15,6 +15,7 @@ from attnlab.attention import selection
 from attnlab.attention.devices import current_device
 from attnlab.data.corpus import Corpus, Pairs
 from attnlab.data.loading import corpora_of
+from attnlab.models.stacking import LayerStacking
 from attnlab.sharding import hosts
 from attnlab.sharding.mesh import make_mesh
 from attnlab.sharding.placement import place_batch
@@ -55,6 +56,7 @@ def train_loop(
     """Trains up to step `until`, and logs, validates and saves as each falls due. Stopping sooner saves too."""
     plan = compiled.plan
     training = plan.experiment.training
+    stacking = compiled.spec.stacking
     state, step, stopped = progress
     unreported = None  # the metrics of the last step
     reporter.restart_clock(step)
@@ -74,21 +76,29 @@ def train_loop(
         saving = stopped or training.saves_at(step)
         if validating or saving or step == until:
             finite_scalars(metrics, step)  # weights that have diverged are never saved
-            checkpoint = {WEIGHTS: state.weights, OPTIMIZER: state.optimizer}
             # A step is logged before it is saved, so that a resumed run lacks no line. The slow pictures come last.
             try:
                 scores = reporter.report(step, metrics, state.all_weights if validating else None)
             except Exception:
-                saver.save(step, checkpoint)  # the weights are sound, whatever went wrong in scoring or logging them
+                # The weights are sound, whatever went wrong in scoring or logging them.
+                _save(saver, step, state, stacking)
                 raise
             if saving:
-                saver.save(step, checkpoint)
+                state = _save(saver, step, state, stacking)
             if scores is not None:
                 reporter.draw(step, state.all_weights, scores)
             unreported = None
             reporter.restart_clock(step)
         saver.check()
     return Progress(state, step, stopped)
+
+
+def _save(saver: checkpoints.Saver, step: int, state: State, stacking: LayerStacking) -> State:
+    """Starts to write a checkpoint. Returns the state again, as its arrays are given up to save memory."""
+    items = stacking.unstack({WEIGHTS: state.weights, OPTIMIZER: state.optimizer}, consume=True)
+    saver.save(step, items)  # it has copied them to the host by the time that it returns
+    items = stacking.stack(items, consume=True)
+    return State(items[WEIGHTS], items[OPTIMIZER], state.frozen)
 
 
 def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None = None, profile: bool = False) -> None:
@@ -123,6 +133,7 @@ def train(experiment: Experiment, workdir: str | os.PathLike, config: str | None
             manifest = resuming.prepare_folder(plan, run, step, base_record, policy.record(), config)
             if base_record and plan.experiment.freezes_base:
                 run.keep_base(base_record, state.frozen)
+            state = compiled.spec.stacking.stack(state, consume=True)
             _run_steps(compiled, run, manifest, config, display, Progress(state, step), profile)
 
 

@@ -19,6 +19,7 @@ from attnlab.models.weights import Weights, nested
 from attnlab.plugins import Plugin
 
 _ADAMW = "adamw"
+_ELEMENTWISE = (_ADAMW, "adam", "lion", "nadamw", "sgd")
 _DEFAULT_BETAS = (0.9, 0.95)
 
 Option = bool | int | float | str | tuple[float, ...] | None  # what model.json can record
@@ -89,7 +90,7 @@ class Optimizer(Plugin):
     @property
     def is_elementwise(self) -> bool:
         """Whether stacking several weights into one array is known to leave their updates unchanged."""
-        return self.algorithm == _ADAMW if isinstance(self.algorithm, str) else self.algorithm.elementwise
+        return self.algorithm in _ELEMENTWISE if isinstance(self.algorithm, str) else self.algorithm.elementwise
 
     def schedule(self, steps: int) -> optax.Schedule:
         """The learning rate at each step of a run of that length."""

@@ -39,8 +39,8 @@ class Reporter:
         self._display = display
         self._writer = writer
         self._callbacks = callbacks
-        self._scorer = Scorer(compiled.spec.graphdef, compiled.mesh, self._plan.tokenizer.byte_lengths)
-        self._map_drawer: MapDrawer | None = MapDrawer(compiled.spec.graphdef, compiled.mesh)
+        self._scorer = Scorer(compiled.spec.stacking.graphdef, compiled.mesh, self._plan.tokenizer.byte_lengths)
+        self._map_drawer: MapDrawer | None = MapDrawer(compiled.spec.stacking.graphdef, compiled.mesh)
         self.restart_clock(0)
 
     def restart_clock(self, step: int) -> None:

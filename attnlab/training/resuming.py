@@ -13,8 +13,9 @@ from attnlab.attention import selection
 from attnlab.attention.devices import current_device
 from attnlab.errors import InputError
 from attnlab.models.config import COMPUTE_SETTINGS
+from attnlab.models.weights import Weights
 from attnlab.sharding import hosts
-from attnlab.sharding.placement import place_weights
+from attnlab.sharding.placement import place_weights, shardings_of
 from attnlab.storage import checkpoints, user_code
 from attnlab.storage.descriptions import OBJECT, describe, in_brief, rebuild, users_classes
 from attnlab.storage.runs import OPTIMIZER, WEIGHTS, Run, StartRecord
@@ -74,9 +75,7 @@ def starting_step(run: Run, steps: int) -> int:
     latest = run.latest_step() or 0
     if latest < steps or not run.manifest_file.exists():
         return latest
-    finished = Run(run.folder)
-    finished.weights()  # this falls back to an earlier step if the newest checkpoint is damaged
-    return finished.revision()
+    return run.newest_sound_step()
 
 
 def backend_policy(run: Run) -> contextlib.AbstractContextManager[Any]:
@@ -88,18 +87,26 @@ def load_state(compiled: CompiledStep, run: Run, step: int) -> tuple[State, int,
     """Restores the newest sound checkpoint up to `step`, or at step 0 makes the initial state.
 
     Returns:
-        The state, its step, and the record of the base for model.json.
+        The state with its layers not yet stacked, its step, and the record of the base for model.json.
     """
     plan = compiled.plan
     base_weights, base_record = read_base(plan.start, plan.experiment, plan.tokenizer)
     base_weights = place_weights(compiled.mesh, base_weights)
     if step:
-        shapes = compiled.state_shapes
+        shapes = compiled.unstacked_shapes
         step, items = run.restore({WEIGHTS: shapes.weights, OPTIMIZER: shapes.optimizer}, step)
         return State(items[WEIGHTS], items[OPTIMIZER], frozen=base_weights), step, base_record
+    return _initial_state_on_mesh(compiled, base_weights), 0, base_record
+
+
+def _initial_state_on_mesh(compiled: CompiledStep, base_weights: Weights) -> State:
     initialise = functools.partial(initial_state, compiled.spec)
-    initialise_on_mesh = jax.jit(initialise, donate_argnums=1, out_shardings=compiled.shardings)
-    return initialise_on_mesh(np.int32(plan.experiment.training.seed), base_weights), 0, base_record
+    seed = np.int32(compiled.plan.experiment.training.seed)
+    shardings = shardings_of(compiled.unstacked_shapes)
+    if compiled.plan.experiment.model.scans_layers and not base_weights:
+        # One program would compile every layer's random draws. Run eagerly, all layers share a few small programs.
+        return jax.device_put(initialise(seed, base_weights), shardings)
+    return jax.jit(initialise, donate_argnums=1, out_shardings=shardings)(seed, base_weights)
 
 
 def prepare_folder(

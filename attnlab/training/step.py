@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attnlab.data.batches import Batch
 from attnlab.evaluation.heads import HeadSums
 from attnlab.models.build import abstract_model, build_model
+from attnlab.models.stacking import LayerStacking
 from attnlab.models.weights import WeightPath, Weights, by_path, constant_paths, joined, nested, weights_of, without
 from attnlab.training.experiment import Experiment
 from attnlab.training.loss import CROSS_ENTROPY, BatchSums, ByTag, has_extra_losses, microbatch_loss, reciprocal
@@ -20,6 +21,8 @@ from attnlab.training.optimizers import apply_gradients, weight_decay_mask
 
 
 class State(NamedTuple):
+    """What a step reads and updates. In a deep model it holds the layers stacked, and a checkpoint holds them apart."""
+
     weights: Weights  # those that a checkpoint holds: all but a frozen base
     optimizer: optax.OptState
     frozen: Weights
@@ -40,15 +43,20 @@ class StepSpec:
     """The static arguments of a step."""
 
     experiment: Experiment
-    graphdef: nnx.GraphDef
+    stacking: LayerStacking
     constants: set[WeightPath]  # the variables that are saved but not trained
     is_decayed: dict[WeightPath, bool]
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "StepSpec":
+    def of(cls, experiment: Experiment, base: Weights | None = None) -> "StepSpec":
+        """`base` holds the shapes of the weights that training starts from."""
         model = abstract_model(experiment.model)
+        # An optimiser that works on whole matrices, as Muon does, would compute something else on stacked ones.
+        stacking = LayerStacking.of(model, experiment.model.scans_layers and experiment.optimizer.is_elementwise)
+        if experiment.freezes_base and not stacking.can_stack(base or {}):
+            stacking = LayerStacking.of(model, enabled=False)
         constants = set() if experiment.optimizer.trains == "variables" else constant_paths(model)
-        return cls(experiment, nnx.graphdef(model), constants, by_path(weight_decay_mask(model)))
+        return cls(experiment, stacking, constants, by_path(weight_decay_mask(model)))
 
     def trained(self, weights: Weights) -> Weights:
         return without(weights, self.constants)
@@ -59,7 +67,10 @@ class StepSpec:
 
 
 def initial_state(spec: StepSpec, seed: Int[Array, ""], base: Weights) -> State:
-    """The weights that `base` lacks are drawn at random. If the base is frozen, only those are trained."""
+    """The state at step 0, with its layers not yet stacked.
+
+    The weights that `base` lacks are drawn at random. If the base is frozen, only those are trained.
+    """
     experiment = spec.experiment
     random_weights = weights_of(build_model(experiment.model, jax.random.key(seed)))
     frozen = base if experiment.freezes_base else {}
@@ -117,7 +128,7 @@ def loss_and_gradients(
     params = spec.trained(state.weights)
 
     def loss_fn(params: Weights, batch: Batch, key: PRNGKeyArray, counts: ByTag | None) -> tuple[Array, BatchSums]:
-        model = nnx.merge(spec.graphdef, joined(state.all_weights, params))
+        model = nnx.merge(spec.stacking.graphdef, joined(state.all_weights, params))
         return microbatch_loss(model, training.loss_terms, batch, key, step, counts)
 
     if training.accumulation == 1:

@@ -50,6 +50,10 @@ class CacheSpec(NamedTuple):
     capacity: int
     kind: CacheKind = "plain"
 
+    @property
+    def batch_size(self) -> int:
+        return len(self.padding)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass

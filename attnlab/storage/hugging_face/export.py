@@ -31,6 +31,7 @@ def export(model: Transformer, tokenizer: Tokenizer, folder: str | os.PathLike) 
     The weights are float32, with any LoRA adapters merged. A model that transformers has no architecture for is refused
     before anything is written. Returns the name of the architecture, such as "LlamaForCausalLM".
     """
+    model.require_unstacked("An export")
     folder = Path(folder).expanduser().resolve()
     settings, tokenizer_files = _describe(model.config, tokenizer)
     require_empty(folder)
