@@ -133,7 +133,7 @@ def _eval_flags(evaluate: argparse.ArgumentParser) -> None:
     evaluate.add_argument(
         "--rope-scaling",
         metavar="NAME",
-        help="stretch RoPE beyond the trained length: linear, yarn, llama3 or your module.Class",
+        help="stretch RoPE past the trained length: linear, yarn, llama3, or module.Class",
     )
     evaluate.add_argument(
         "--heads", action="store_true", help="each head's entropy, distance and mass on the first keys"

@@ -3,7 +3,6 @@
 `sum_heads` reduces one batch, `combine` joins batches, and `head_means` gives the final values.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from attnlab.attention.attend import Stats
 from attnlab.attention.backends import Backend
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.models.config import Model
 
 type PerLayer = list[Float[np.ndarray, "heads *bins"] | None]
@@ -29,42 +29,44 @@ class HeadSums(NamedTuple):
     max_logit: Float[Array, "heads"] | None = None  # a maximum, not a sum. None where the backend does not give it
 
 
-def sum_heads(config: Model, stats: Mapping[str, Stats], scored: Bool[Array, "batch outputs"]) -> dict[str, HeadSums]:
+def sum_heads(config: Model, stats: Mapping[str, Stats], scored: Bool[Array, "batch outputs"]) -> ByLayer[HeadSums]:
     """Reduces one batch's statistics, in the order of the layers.
 
     In a decoder only the scored queries count, so that overlapping windows count each token once. In other models, and
     in a layer whose queries are not the model's outputs, every query that sees a key counts.
     """
-    sums = OrderedDict()  # jit would sort a plain dict, and put layer_10 before layer_2
-    for layer, layer_stats in stats.items():
+
+    def sum_layer(layer_stats: Stats) -> HeadSums:
         counted = layer_stats.visible > 0
         if config.shape == "decoder" and counted.shape == scored.shape:
             counted &= scored
-        sums[layer] = _sum_layer(layer_stats, counted)
-    return sums
+        return _sum_layer(layer_stats, counted)
+
+    return ByLayer.map(sum_layer, stats, together=config.scans_layers)
 
 
-def combine(first: Mapping[str, HeadSums], second: Mapping[str, HeadSums]) -> dict[str, HeadSums]:
+def combine(first: ByLayer[HeadSums], second: ByLayer[HeadSums]) -> ByLayer[HeadSums]:
     """Joins the sums of two batches, as JAX or as NumPy arrays. Everything adds but the largest logit."""
-    combined = OrderedDict()
-    for layer, ours in first.items():
-        theirs = second[layer]
-        combined[layer] = HeadSums(
+
+    def combine_sums(ours: HeadSums, theirs: HeadSums) -> HeadSums:
+        return HeadSums(
             totals={name: total + theirs.totals[name] for name, total in ours.totals.items()},
             counts={name: count + theirs.counts[name] for name, count in ours.counts.items()},
             backend=ours.backend,
             max_logit=jax.tree.map(_maximum, ours.max_logit, theirs.max_logit),
         )
-    return combined
+
+    return first.map_groups(combine_sums, second)
 
 
-def empty_like(sums: Mapping[str, HeadSums]) -> dict[str, HeadSums]:
+def empty_like(sums: ByLayer[HeadSums]) -> ByLayer[HeadSums]:
     """The sums of no queries, from which to start combining. Zeros would not do, as a logit may be negative."""
-    empty = OrderedDict()
-    for layer, layer_sums in sums.items():
-        zeros = jax.tree.map(jnp.zeros_like, layer_sums)
-        empty[layer] = zeros._replace(max_logit=jax.tree.map(lambda x: x - jnp.inf, zeros.max_logit))
-    return empty
+
+    def empty(like: HeadSums) -> HeadSums:
+        zeros = jax.tree.map(jnp.zeros_like, like)
+        return zeros._replace(max_logit=jax.tree.map(lambda x: x - jnp.inf, zeros.max_logit))
+
+    return sums.map_groups(empty)
 
 
 def head_means(sums: Mapping[str, HeadSums]) -> dict[str, PerLayer]:

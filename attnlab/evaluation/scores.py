@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from attnlab.attention.documents import document_bounds, positions_in_documents
 from attnlab.data.batches import Batch, Rows, evaluation_readers
 from attnlab.errors import InputError
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.evaluation.heads import HeadSums, PerLayer, combine, head_means, sum_heads
 from attnlab.evaluation.losses import read_batch, token_losses
 from attnlab.models.context import Probe
@@ -149,7 +150,7 @@ class _Totals(NamedTuple):
     wrong_rows: Array
     input_tokens: Array  # all that are not padding, whether they are scored or not
     metrics: dict[str, Array]  # each batch's mean, times its `input_tokens`
-    heads: dict[str, HeadSums]
+    heads: ByLayer[HeadSums]
 
 
 def _sum_batch(model: Transformer, batch: Batch, byte_lengths: np.ndarray, probe: Probe | None) -> _Totals:

@@ -15,6 +15,7 @@ from attnlab.attention import selection
 from attnlab.attention.backends import Backend
 from attnlab.data.batches import Batch
 from attnlab.errors import InputError, is_out_of_memory
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.evaluation.losses import read_batch
 from attnlab.models.build import build_model
 from attnlab.models.weights import weight_shapes
@@ -53,7 +54,7 @@ class CompiledStep:
         selection.examine(plan.checks)  # all at once, so that the checks run side by side
         self.logged = self._compile(train_step, compiler_options)
         _, metrics = self.logged.out_info
-        backends = [layer.backend for layer in metrics.heads.values() if layer.backend]
+        backends = [group.backend for group in metrics.heads.stacked if group.backend]
         self.backends: list[Backend] = list(dict.fromkeys(backends))
         if all(backend.exact_entropy for backend in self.backends):
             self.unlogged = self.logged
@@ -75,11 +76,11 @@ class CompiledStep:
         rows = experiment.training.batch_size
 
         @jax.jit
-        def count_pairs(batch: Batch) -> dict[str, jax.Array]:  # the compiler removes all but the patterns' spans
+        def count_pairs(batch: Batch) -> ByLayer:  # the compiler removes all but the patterns' spans
             output, _, _ = read_batch(build_model(model), batch)
-            return throughput.visible_pairs(output.stats)
+            return throughput.visible_pairs(model, output.stats)
 
-        pairs_in_a_row = count_pairs(self.plan.batch(0, np.arange(1)))
+        pairs_in_a_row = jax.device_get(count_pairs(self.plan.batch(0, np.arange(1))))
         state_bytes = sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes)
         )
@@ -109,7 +110,7 @@ class CompiledStep:
 def _train_step_without_statistics(*arguments: Any) -> tuple[State, Metrics]:
     """As this returns no entropy, the compiler drops whatever only the entropy needed."""
     state, metrics = train_step(*arguments)
-    return state, metrics._replace(heads={})
+    return state, metrics._replace(heads=ByLayer((), ()))
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:

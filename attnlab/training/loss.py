@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from attnlab.data.batches import Batch
 from attnlab.errors import InputError
 from attnlab.evaluation import heads
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.evaluation.losses import read_batch
 from attnlab.models.transformer import Transformer
 from attnlab.training.cross_entropy import LsePenalty, summed_loss, vocabulary_lse
@@ -28,8 +29,8 @@ class BatchSums(NamedTuple):
 
     totals: ByTag
     counts: ByTag
-    heads: dict[str, heads.HeadSums]
-    pairs: dict[str, Float[Array, ""]]  # for each layer, the (query, key) pairs that its heads score
+    heads: ByLayer[heads.HeadSums]
+    pairs: ByLayer[Float[Array, ""]]  # for each layer, the (query, key) pairs that its heads score
 
     def combine(self, other: "BatchSums") -> "BatchSums":
         return BatchSums(
@@ -92,7 +93,7 @@ def microbatch_loss(
         loss += weight * totals[tag] * reciprocal(batch_counts[tag]) * jnp.maximum(batch_counts[CROSS_ENTROPY], 1)
 
     head_sums = heads.sum_heads(model.config, output.stats, scored)
-    return loss, BatchSums(totals, counts, head_sums, visible_pairs(output.stats))
+    return loss, BatchSums(totals, counts, head_sums, visible_pairs(model.config, output.stats))
 
 
 def has_extra_losses(sums: BatchSums) -> bool:

@@ -106,8 +106,8 @@ class EntropyLoss(LossTerm):
         if self.target is not None:
             stats = {name: each._replace(entropy=(each.entropy - self.target) ** 2) for name, each in stats.items()}
         total = count = jnp.zeros(())
-        for layer in sum_heads(inputs.config, stats, inputs.scored).values():  # the queries whose entropy is logged
-            by_head = layer.totals["entropy_bits"]
-            total += by_head.sum()
-            count += len(by_head) * layer.counts["entropy_bits"].astype(jnp.float32)
+        for group in sum_heads(inputs.config, stats, inputs.scored).stacked:  # the queries whose entropy is logged
+            by_layer_and_head = group.totals["entropy_bits"]
+            total += by_layer_and_head.sum()
+            count += by_layer_and_head.shape[1] * group.counts["entropy_bits"].sum(dtype=jnp.float32)
         return total, count

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attnlab.data.batches import Batch
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.evaluation.heads import HeadSums
 from attnlab.models.build import abstract_model, build_model
 from attnlab.models.stacking import LayerStacking
@@ -34,8 +35,8 @@ class State(NamedTuple):
 
 class Metrics(NamedTuple):
     scalars: ByTag
-    heads: dict[str, HeadSums]
-    pairs: dict[str, Float[Array, ""]]  # for each layer, the (query, key) pairs that its heads scored
+    heads: ByLayer[HeadSums]
+    pairs: ByLayer[Float[Array, ""]]  # for each layer, the (query, key) pairs that its heads scored
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jax.extend import core
 from jaxtyping import Array, Float
 
 from attnlab.attention.attend import Stats
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.models.config import Model
 
 PEAK_BFLOAT16_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.0, "NVIDIA H200": 989.0}  # by JAX's device_kind
@@ -43,13 +44,14 @@ def matmul_flops(jaxpr: Any) -> int:
     return total
 
 
-def visible_pairs(stats: Mapping[str, Stats]) -> dict[str, Float[Array, ""]]:
+def visible_pairs(config: Model, stats: Mapping[str, Stats]) -> ByLayer[Float[Array, ""]]:
     """For each layer, the (query, key) pairs that its pattern allows, summed over its heads."""
-    pairs = {}
-    for layer, layer_stats in stats.items():
+
+    def count(layer_stats: Stats) -> Float[Array, ""]:
         _, heads, _ = layer_stats.entropy.shape
-        pairs[layer] = heads * layer_stats.visible.sum(dtype=jnp.float32)
-    return pairs
+        return heads * layer_stats.visible.sum(dtype=jnp.float32)
+
+    return ByLayer.map(count, stats, together=config.scans_layers)
 
 
 def pair_flops(heads: int, head_width: float, pairs: float) -> float:
