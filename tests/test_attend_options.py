@@ -236,7 +236,8 @@ class WithSummaries:
         return [*Causal().parts(queries), Part(0, 3, memory=memory)]
 
 
-@pytest.mark.parametrize("broadcast", [thorough(False), True])
+@pytest.mark.thorough
+@pytest.mark.parametrize("broadcast", [False, True])
 def test_each_row_of_a_memory_is_dropped_by_itself(broadcast):
     options = {"dropout_rate": 0.5, "dropout_key": KEY, "broadcast_dropout": broadcast}
 

@@ -56,7 +56,7 @@ def enclosing_spans(mask: Mask, keys: int) -> tuple[Bound, Bound, Bool[Array, ""
 
 
 def _enclosing_spans(mask: Mask, keys: int) -> tuple[Bound, Bound, Bool[Array, ""]]:
-    """It uses only array methods, so that it computes in NumPy for a NumPy mask."""
+    """Written with array methods alone, so that NumPy computes it for a NumPy mask."""
     columns = mask.shape[3]
     in_any_head = mask.any(axis=1)
     sees_a_key = in_any_head.any(axis=-1)
