@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import evaluate, make_project, sets, snapshot, train
 from scipy.special import log_softmax
+from unusual_mixers import HYBRID, LOGIT, Recurrent
 
 import attnlab
 from attnlab import Causal, Data, InputError, Learned, Model, Objective, Prefix, Rope, Strided, TopK, Window
@@ -27,17 +28,20 @@ from attnlab.data.full_windows import FullWindows
 from attnlab.data.objectives import MaskedTokens
 from attnlab.data.tokenizers import load_tokenizer
 from attnlab.data.writer import RECORD
-from attnlab.evaluation import reach
+from attnlab.evaluation import heads, reach
 from attnlab.evaluation.evaluator import Evaluator
 from attnlab.evaluation.provenance import trained_length
 from attnlab.evaluation.rope_scaling import stretched
 from attnlab.evaluation.scores import Scores, real_contexts
 from attnlab.models.positions import LinearScaling, Llama3Scaling, YarnScaling
+from attnlab.reports import evaluation as report
 from attnlab.reports.captions import text_caption
 from attnlab.reports.output import replace_output
+from attnlab.reports.tables import to_json
 from attnlab.storage.runs import Run
 
 BYTES = load_tokenizer("bytes")
+ONE_DEVICE = {"data": 1}  # a program for one device compiles faster
 TEXTS = [
     "the first document, with a café in it",
     "two",
@@ -71,7 +75,7 @@ def bigram():
 @pytest.fixture(scope="module")
 def evaluator(bigram):
     """The tests share it, and so its compiled programs. Its model counts as trained on 16 tokens."""
-    return Evaluator(bigram[0], BYTES, Objective(16), batch_size=3)
+    return Evaluator(bigram[0], BYTES, Objective(16), batch_size=3, mesh=ONE_DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_a_full_window_lies_in_one_document(sizes, numbers):
 
 
 def test_a_learned_table_past_its_end_is_unsupported(corpus):
-    evaluator = Evaluator(small(positions=Learned()), BYTES, Objective(16), batch_size=3)
+    evaluator = Evaluator(small(positions=Learned()), BYTES, Objective(16), batch_size=3, mesh=ONE_DEVICE)
     short, long = evaluator.extrapolation(corpus, 40, (16, 32))
     assert short["bits_per_byte"] > 0 and "bits_per_byte" not in long and "Learned positions end" in long["unsupported"]
 
@@ -157,7 +161,7 @@ def test_bits_per_byte_of_a_sample_divides_by_the_bytes_of_its_own_targets(bigra
     (tmp_path / "text.txt").write_text("a" * 64 + "b" * 64)
     tokenizer = load_tokenizer(str(tmp_path))
     text = load_corpus(Data(str(tmp_path / "text.txt")), tokenizer)
-    scores = Evaluator(bigram[0], tokenizer, Objective(16), batch_size=3).score(text, 16)
+    scores = Evaluator(bigram[0], tokenizer, Objective(16), batch_size=3, mesh=ONE_DEVICE).score(text, 16)
     assert scores["tokens"] == 16
     assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * 16 / math.log(2) / 64)
 
@@ -214,11 +218,76 @@ def test_reach_takes_linear_memory():
 
 
 def test_profile_divergence():
-    ours, theirs = np.array([[[0.5, 0.5], [1.0, 0.0]]]), np.array([[[0.25, 0.75], [0.25, 0.75]]])
-    found = reach.profile_divergence(ours, theirs)
+    ours, theirs = np.array([[0.5, 0.5], [1.0, 0.0]]), np.array([[0.25, 0.75], [0.25, 0.75]])
+    found = reach.profile_divergence({"layer_0": ours}, {"layer_0": theirs})
     np.testing.assert_allclose(found["kl_bits_by_head"], [[0.5 + 0.5 * math.log2(2 / 3), 2]], atol=1e-4)
     assert found["kl_bits"] == pytest.approx(0.5 * math.log2(3), abs=1e-4)
-    assert reach.profile_divergence(ours, theirs.repeat(2, axis=0))["kl_bits_by_layer"] is None
+
+    fewer_heads = reach.profile_divergence({"layer_0": ours}, {"layer_0": theirs[:1]})
+    assert fewer_heads["kl_bits_by_layer"] == [found["kl_bits"]] and fewer_heads["kl_bits_by_head"] is None
+    other_layers = reach.profile_divergence({"layer_0": ours}, {"layer_0": theirs * np.nan, "layer_1": theirs})
+    assert other_layers == {"kl_bits": found["kl_bits"], "kl_bits_by_layer": None, "kl_bits_by_head": None}
+    assert reach.profile_divergence({"layer_0": ours}, {"layer_1": theirs})["kl_bits_by_layer"] is None
+    assert np.isnan(reach.profile_divergence({"layer_0": ours}, {})["kl_bits"])
+
+
+def test_head_statistics_ignore_padding_and_join_by_their_maximum():
+    """The first query is padding, and the last is not scored."""
+
+    def sums(logits):
+        entropy = np.array([[[np.nan, 1, 3, 9]]], np.float32)
+        stats = attnlab.Stats(entropy, entropy, np.array([[0, 2, 8, 8]]), max_logit=np.array([[logits]], np.float32))
+        layers = {"with": stats, "without": stats._replace(max_logit=None)}
+        return heads.sum_heads(Model(), layers, np.array([[True, True, True, False]]))
+
+    first, second = jax.jit(lambda: (sums([np.nan, -2, -5, 7]), sums([-np.inf, -4, -3, 7])))()
+    on_device = jax.jit(lambda: heads.combine(heads.combine(heads.empty_like(first), first), second))()
+    for joined in (on_device, heads.combine(jax.device_get(first), jax.device_get(second))):
+        means = json.loads(to_json(heads.head_means(joined)))
+        assert means == {"entropy_bits": [[2], [2]], "entropy_share": [[1], [1]], "max_logit": [[-2], None]}
+    assert heads.head_means({}) == {}
+
+
+def evaluated(corpus, **settings):
+    """What `attnlab eval --heads` gathers. The whole corpus lies in one row."""
+    record = {"name": "model", "revision": None, "fingerprint": "0", "trained_length": 128, "changes": []}
+    evaluator = Evaluator(small(**settings, backend="xla"), BYTES, Objective(128), 1, record=record)
+    return {"step": None, **evaluator.score(corpus), "heads": evaluator.heads(corpus, None)}
+
+
+def test_a_hybrid_reports_what_each_layer_has_under_its_own_name(corpus):
+    results = evaluated(corpus, **HYBRID)
+    positions = np.concatenate([np.arange(len(text.encode())) for text in TEXTS])
+    local, whole, unmapped = (np.log2(np.minimum(positions + 1, keys)).mean() for keys in (2, 128, 4))
+    found = json.loads(to_json(results))
+    assert found["layers"] == ["layer_1/local", "layer_1/whole", "layer_2"]
+    assert found["entropy_bits"] == [pytest.approx(row, abs=1e-5) for row in ([local] * 2, [whole], [unmapped] * 2)]
+    assert found["max_logit"] == [pytest.approx(row, abs=1e-5) for row in ([LOGIT] * 2, [LOGIT], [0, 0])]
+    assert found["heads"]["mean_distance"][1:] == [[pytest.approx(positions.mean() / 2, rel=1e-5)], [None, None]]
+    assert found["heads"]["distance_profile"][2] == [[None] * 8] * 2
+
+    without_heads = {name: value for name, value in results.items() if name != "heads"}
+    assert f"layer_1/whole {whole:.3f} - layer_2" in " ".join(report.as_text(without_heads).split())
+    assert f"layer_2 1 {unmapped:.3f} - - - -" in " ".join(report.as_text(results).split())
+    figures = report.figures(results)
+    assert [text.get_text() for text in figures["attention_by_distance"].legends[0].texts] == found["layers"][:2]
+    assert figures["heads"].axes[0].images[0].get_array().mask.tolist() == [[0, 0], [0, 1], [0, 0]]
+
+
+def test_a_model_without_attention_reports_its_metrics_and_nothing_of_heads(corpus):
+    evaluator = Evaluator(small(attention=Recurrent), BYTES, Objective(16), batch_size=3, mesh=ONE_DEVICE)
+    batches = list(evaluation_batches(Objective(16).rows(corpus, evaluator.config, BYTES), 3))
+    rows = [row for batch in batches for row in batch.segment_ids]
+    lengths = np.concatenate([np.unique_counts(row[row > 0]).counts for row in rows])
+    mean_position = (lengths * (lengths - 1) / 2).sum() / lengths.sum()
+    assert len(batches) > 1 and evaluator.score(corpus)["metrics"] == {"layer_0/position": pytest.approx(mean_position)}
+    assert evaluator.extrapolation(corpus, 40, (16,))[0]["entropy_bits"] is None
+
+    results = evaluated(corpus, attention=Recurrent)
+    assert results["layers"] == results["entropy_bits"] == results["heads"]["mean_distance"] == []
+    text = report.as_text(results)
+    assert "layer_0/position" in text and "entropy" not in text and "nan" not in text
+    assert list(report.figures(results)) == ["loss_by_position"]
 
 
 def test_the_command_prints_tables_and_writes_plots(finished, tmp_path, capsys):
@@ -228,7 +297,7 @@ def test_the_command_prints_tables_and_writes_plots(finished, tmp_path, capsys):
     (plots / "passkey.png").write_text("from an earlier evaluation")
     flags = ["--heads", "--extrapolate", "--rope-scaling=yarn", f"--compare={finished}", f"--plots={plots}"]
     flags += sets(f"Data.validation_source={tmp_path / 'text.txt'}", "Rope.base=500")
-    assert main(["eval", f"--model={finished}", "--batch-size=3", *flags]) == 0
+    assert main(["eval", f"--model={finished}", "--batch-size=11", *flags]) == 0
     tables = capsys.readouterr().out.split("\n\n")
     facts = (
         "bits per byte",
@@ -399,6 +468,8 @@ def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
     assert (
         evaluate(capsys, tmp_path / "run", "--set=Model.attention=@Window()", "--set=Window.size=8")["accuracy"] < 0.08
     )
-    tasks = Evaluator(*attnlab.load(tmp_path / "run"), Objective(12, task=attnlab.Recall(1)), 3).tasks(32, (12,))
+    tasks = Evaluator(*attnlab.load(tmp_path / "run"), Objective(12, task=attnlab.Recall(1)), 3, ONE_DEVICE).tasks(
+        32, (12,)
+    )
     assert tasks["recall"]["lengths"][0]["accuracy"] > 0.9 and tasks["recall"]["chance"] == 1 / 26
     assert "needs a sequence of 46" in tasks["passkey"]["lengths"][0]["unsupported"]

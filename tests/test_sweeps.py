@@ -25,7 +25,9 @@ from attnlab.cli.config import read_configs
 from attnlab.cli.gin_files import read_flag
 from attnlab.cli.main import main
 from attnlab.progress import console
+from attnlab.reports import sweep_plots
 from attnlab.reports.comparability import comparable_groups, earlier_schedules
+from attnlab.reports.sweep import Outcome, write_report
 from attnlab.storage.runs import Run
 
 
@@ -156,7 +158,7 @@ def copy(finished, tmp_path):
 
 @pytest.fixture
 def without_plots(monkeypatch):
-    monkeypatch.setattr("attnlab.reports.sweep.curves", mock.Mock())
+    monkeypatch.setattr("attnlab.reports.sweep_plots.curves", mock.Mock())
     monkeypatch.setattr("attnlab.reports.sweep.to_png", lambda figure: b"a picture")
 
 
@@ -293,6 +295,33 @@ def test_runs_from_different_bases_get_their_own_tables(good_arm, copy):
     assert all("_group_" in path.name for path in (copy / "plots").iterdir())
 
 
+def test_arms_without_attention_get_empty_cells_and_no_lines(finished, tmp_path, monkeypatch):
+    def arm(entropy, distance, curve):
+        result = results(finished)[0]
+        result |= {"entropy_bits": entropy, "entropy_share": entropy}
+        result["heads"] |= {"mean_distance": distance, "distance_profile": [[[1, 0]]] if distance else []}
+        result["curves"]["entropy_bits"] = [curve] * len(result["curves"]["step"])
+        result["extrapolation"] = [result | {"context": 64, "multiple": 2, "entropy_bits": curve}]
+        return result
+
+    arms = {"recurrent": arm([], [], None), "hybrid": arm([[1, 2], [6]], [[None, None], [5]], 3)}
+    drawn = []
+    monkeypatch.setattr("attnlab.reports.sweep.to_png", lambda figure: drawn.append(figure) or b"a picture")
+    text = write_report(tmp_path, [Outcome(name, {}, 0, Path(name), result, {}, None) for name, result in arms.items()])
+    columns = ("entropy_bits", "mean_distance", "entropy_bits_at_2x")
+    assert [[row[name] for name in columns] for row in table(tmp_path)] == [["", "", ""], ["3.0", "5.0", "3.0"]]
+    assert (
+        "nan" not in text and "unsupported" not in text and " ".join(text.split()).endswith("recurrent - hybrid 3.00")
+    )
+    assert [len(figure.legends[0].texts) for figure in drawn] == [2, 1, 2, 1, 2]
+    tags = EventAccumulator(str(tmp_path / "hparams/recurrent")).Reload().Tags()["tensors"]
+    assert "hparams/bits_per_byte" in tags and "hparams/entropy_bits" not in tags
+
+    monkeypatch.setattr(sweep_plots, "curves", mock.Mock())
+    alone = sweep_plots.figures({"recurrent": [arms["recurrent"]]})
+    assert list(alone) == ["training_loss", "loss_by_position", "extrapolation"]
+
+
 @pytest.mark.usefixtures("without_plots")
 def test_a_sweep_loses_nothing_of_the_users_and_leaves_nothing_stale(good_arm, copy, tmp_path, capsys):
     for name in ("results.md", "report.html", "results.csv", "plots/extrapolation.png", "logs"):
@@ -382,6 +411,71 @@ def users_sweep(tmp_path, monkeypatch):
 
 def test_arms_that_differ_only_in_the_users_code_are_distinct(users_sweep, tmp_path):
     assert sweep(users_sweep, tmp_path / "sweep", "--dry-run")[0] == 0
+
+
+USERS_SEAMS = """
+import dataclasses
+import optax
+import attnlab
+
+class Sgd(attnlab.Algorithm):
+    def build(self, settings, schedule, decay_mask):
+        return optax.sgd(0.1)  # it reads no schedule, so no rate is logged
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Small(attnlab.LossTerm):
+    def __call__(self, inputs):
+        return (inputs.output.hidden**2).mean(axis=-1)
+
+class Marker(attnlab.Callback):
+    def __init__(self, name: str = "called"):
+        self.file = name  # so its settings cannot be saved
+
+    def on_start(self, folder, step, manifest):
+        (folder / self.file).touch()
+"""
+
+
+@pytest.fixture
+def varied_sweep(tmp_path, monkeypatch):
+    """An ordinary arm, and one for each seam. Their modules are named by --import."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "seams.py").write_text(USERS_SEAMS)
+    overlays = {
+        "dense": "",
+        "recurrent": "Model.attention = @Recurrent",
+        "sgd": "Optimizer.algorithm = @Sgd()",
+        "regularised": "Training.loss_terms = [@Small(), @ZLoss()]",
+        "watched": "Training.callbacks = [@Marker()]",
+    }
+    for name, binding in overlays.items():
+        (tmp_path / f"{name}.gin").write_text(binding)
+    paths = [str(tmp_path / f"{name}.gin") for name in overlays]
+    imports = [f"--import={path}" for path in (tmp_path / "seams.py", ROOT / "tests/unusual_mixers.py")]
+    grid = sets(f"Sweep.overlays={paths}", "Sweep.seeds=[0]", "Sweep.multiples=[1]")
+    yield [*make_project(tmp_path), *imports, *grid]
+    sys.modules.pop("seams", None)
+
+
+def test_arms_may_differ_in_any_seam_and_their_jobs_get_the_users_modules(varied_sweep, tmp_path):
+    with mock.patch("attnlab.cli.sweep.run_jobs", side_effect=KeyboardInterrupt) as run_jobs:
+        sweep(varied_sweep, tmp_path / "sweep")
+    started = run_jobs.call_args.args[0]
+    assert [job.folder.parent.name for job in started] == ["dense", "recurrent", "sgd", "regularised", "watched"]
+    assert all(str(tmp_path / "seams.py") in job.modules for job in started)
+
+
+@pytest.mark.thorough
+def test_arms_that_differ_in_any_seam_run_in_their_own_processes_and_share_a_table(varied_sweep, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert main(["sweep", *varied_sweep, f"--workdir={tmp_path / 'sweep'}"]) == 0
+    rows = {row["arm"]: row for row in table(tmp_path / "sweep")}
+    assert {row["group"] for row in rows.values()} == {"1"} and (tmp_path / "sweep/watched/seed_0/called").exists()
+    assert [name for name, row in rows.items() if not row["entropy_bits"]] == ["recurrent"]
+    assert [name for name, row in rows.items() if row["bits_per_byte"] == rows["dense"]["bits_per_byte"]] == [
+        "dense",
+        "watched",
+    ]
 
 
 @pytest.mark.thorough
