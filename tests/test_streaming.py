@@ -91,7 +91,7 @@ def test_output_and_gradients(backend, window, devices, has_bias):
 
 
 def test_weights_are_scored_in_the_cache_and_shown_at_their_places_in_the_text(monkeypatch):
-    monkeypatch.setattr(maps, "_QUERIES_AT_ONCE", 48)
+    monkeypatch.setattr(maps, "_QUERY_CHUNK", 48)
     (q, k, v, _), ids, window = XLA.inputs(1, LENGTH, dim=DIM), packing(0)[:1], Window(5, sinks=3)
 
     @jax.jit
