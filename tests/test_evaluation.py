@@ -258,7 +258,8 @@ def evaluated(corpus, **settings):
 def test_a_hybrid_reports_what_each_layer_has_under_its_own_name(corpus):
     results = evaluated(corpus, **HYBRID)
     positions = np.concatenate([np.arange(len(text.encode())) for text in TEXTS])
-    local, whole, unmapped = (np.log2(np.minimum(positions + 1, keys)).mean() for keys in (2, 128, 4))
+    local, unmapped = (np.log2(np.minimum(positions + 1, window)).mean() for window in (2, 4))
+    whole = np.log2(positions + 2).mean()  # the sink logit is one more key
     found = json.loads(to_json(results))
     assert found["layers"] == ["layer_1/local", "layer_1/whole", "layer_2"]
     assert found["entropy_bits"] == [pytest.approx(row, abs=1e-5) for row in ([local] * 2, [whole], [unmapped] * 2)]

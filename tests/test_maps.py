@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from scipy.special import rel_entr
 from unusual_mixers import Recurrent
 
 import attnlab
@@ -11,6 +12,8 @@ from attnlab.attention.attend import run_attention
 from attnlab.attention.inputs import prepare
 from attnlab.data.batches import Batch
 from attnlab.evaluation import map_picture, maps
+from attnlab.evaluation.links import strongest
+from attnlab.evaluation.reach import measure_reach
 from attnlab.sharding.mesh import make_mesh
 from attnlab.sharding.placement import replicated
 
@@ -67,6 +70,32 @@ def test_patterns_with_packing_padding_and_shared_keys(pattern, monkeypatch):
     pooled, weights = read(q, k, ids)
     assert pooled.panels[0].shape == (4, 22, 22)
     check(pooled, weights)
+
+
+@pytest.mark.thorough
+def test_maps_and_reach_follow_a_mask_and_a_sink_logit_but_not_dropout(monkeypatch):
+    monkeypatch.setattr(maps, "_QUERY_CHUNK", 32)
+    rng = np.random.default_rng(0)
+    q, k = rng.normal(size=(2, 1, 72, 2, 4)).astype(np.float32)
+    mask = (rng.random((1, 2, 72, 72)) < 0.5) | np.eye(72, dtype=bool)
+    sink_logits = np.array([0.0, 2.0], np.float32)
+    visible = np.tril(mask[0])
+    exponentials = visible * np.exp(np.einsum("qhd,khd->hqk", q[0], k[0], dtype=float) / 2)
+    weights = exponentials / (exponentials.sum(axis=-1) + np.exp(sink_logits)[:, None])[..., None]
+
+    @jax.jit
+    def read(mask):
+        options = {"mask": mask, "sink_logits": sink_logits, "dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
+        inputs = prepare(q, k, k[..., :2], attnlab.Causal(), **options)
+        _, stats = run_attention(inputs, backends.XLA, True)
+        return maps.pool(inputs, stats, size=72), strongest(inputs, stats, 30, 8, 3), measure_reach(inputs, stats)
+
+    pooled, links, reach = read(mask)
+    np.testing.assert_allclose(pooled.panels[0], weights, atol=1e-5)
+    np.testing.assert_array_equal(links.keys, np.argsort(-weights[:, 30:38])[..., :3])
+    with_sink = np.concatenate([weights, 1 - weights.sum(axis=-1, keepdims=True)], axis=-1)
+    divergence = rel_entr(with_sink, 1 / (visible.sum(axis=-1, keepdims=True) + 1)).sum(axis=-1) / np.log(2)
+    np.testing.assert_allclose(reach["kl_from_uniform_bits"][0], divergence, atol=1e-4)
 
 
 SHAPES = {

@@ -133,7 +133,8 @@ def test_a_hybrid_shows_each_map_under_its_own_name_and_no_other(page, tmp_path)
     assert titles == ["layer_1/local, head 0", "layer_1/local, head 1", "layer_1/whole, head 0"]
     assert all(fact in page.inner_text("#facts") for fact in ("no attention map: layer_0, layer_2", "heads: 1 to 2"))
     choose(page, "layer_1/whole", 0)
-    check_hover(page, 4, (np.arange(len(IDS)) <= 4) / 5)
+    check_hover(page, 4, (np.arange(len(IDS)) <= 4) / 6)
+    assert page.inner_text("#rest") == "The sink logit and all other keys: 16.7%"
 
 
 @pytest.mark.thorough

@@ -20,11 +20,12 @@ class Recurrent(attnlab.Mixer):
 
 
 class TwoBranches(attnlab.Attention):
-    """All heads attend to a window of 2, and the first also attends to the whole document."""
+    """All heads attend to a window of 2, and the first also attends to the whole document and a sink logit."""
 
     def mix(self, q, k, v, context):
         options = {"score_mod": lambda score, *_: score + LOGIT}
         near, local = self.attend(0 * q, k, v, attnlab.Window(2), context, **options)
+        options["sink_logits"] = jnp.array([LOGIT])  # it takes as much weight as one key
         far, whole = self.attend(0 * q[:, :, :1], k[:, :, :1], v[:, :, :1], attnlab.Causal(), context, **options)
         return near + far, attnlab.Aux({"local": local, "whole": whole})
 

@@ -61,6 +61,7 @@ class _Observed(NamedTuple):
     pooled: Map
     links: Links
     first_query: int  # the first of those that have links
+    has_sink: bool  # whether a sink logit takes a part of each query's weight
 
 
 def view(
@@ -128,7 +129,8 @@ def _read_maps(model: Transformer, texts: Texts, focus: int | None, heads: int) 
         count = min(queries, detail.queries)
         latest_first = queries - count
         first = latest_first if focus is None else min(max(focus - first_output, 0), latest_first)
-        return _Observed(pool(inputs, stats, detail.size), strongest(inputs, stats, first, count, detail.top_k), first)
+        links = strongest(inputs, stats, first, count, detail.top_k)
+        return _Observed(pool(inputs, stats, detail.size), links, first, has_sink=inputs.sink_logits is not None)
 
     options: dict[str, Any] = {"source": texts["source"][None]} if "source" in texts else {}
     ids = texts["target"] if "source" in texts else texts["tokens"]
@@ -146,6 +148,7 @@ def _layer_data(layer: str, stats: Stats, model: Transformer, labels: Labels) ->
     site = model.site(layer)
     pooled = stats.observed.pooled.at_site(site)
     links = stats.observed.links
+    has_sink = bool(stats.observed.has_sink)
     _, query_count, top_k = links.keys.shape
     return {
         "name": layer,
@@ -157,7 +160,8 @@ def _layer_data(layer: str, stats: Stats, model: Transformer, labels: Labels) ->
         "first": int(stats.observed.first_query),
         "count": query_count,
         "topK": top_k,
-        "mostVisible": int(stats.visible.max()),
+        "mostVisible": int(stats.visible.max()) - has_sink,  # `visible` counts a sink logit as a key
+        "hasSink": has_sink,
     }
 
 

@@ -132,7 +132,8 @@ class HeadView {
     const ranked = links.slice(0, RANKED).filter((link) => link.weight >= data.faintest);
     $("ranking").replaceChildren(...ranked.map((link) => this.rank(link)));
     const rest = 1 - ranked.reduce((sum, link) => sum + link.weight, 0);
-    $("rest").textContent = rest > 0.001 ? `All other keys: ${percent(rest)}` : "";
+    const others = layer.hasSink ? "The sink logit and all other keys" : "All other keys";
+    $("rest").textContent = rest > 0.001 ? `${others}: ${percent(rest)}` : "";
     this.drawLines();
     this.onQuery(query);
   }
