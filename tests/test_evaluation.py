@@ -19,8 +19,8 @@ from unusual_mixers import HYBRID, LOGIT, Recurrent
 import attnlab
 from attnlab import Causal, Data, InputError, Learned, Model, Objective, Prefix, Rope, Strided, TopK, Window
 from attnlab.attention import backends
-from attnlab.attention.attend import run_attention
 from attnlab.attention.inputs import prepare
+from attnlab.attention.running import run_attention
 from attnlab.cli.main import main
 from attnlab.data.batches import Batch, evaluation_batches, rows_for_targets
 from attnlab.data.corpus import Corpus, load_corpus

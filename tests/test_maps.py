@@ -8,8 +8,8 @@ from unusual_mixers import Recurrent
 import attnlab
 from attnlab import Linformer, Perceiver
 from attnlab.attention import backends, reference
-from attnlab.attention.attend import run_attention
 from attnlab.attention.inputs import prepare
+from attnlab.attention.running import run_attention
 from attnlab.data.batches import Batch
 from attnlab.evaluation import map_picture, maps
 from attnlab.evaluation.links import strongest

@@ -6,15 +6,15 @@ import jax
 from jaxtyping import Array
 
 from attnlab.attention import selection
-from attnlab.attention.attend import run_attention
 from attnlab.attention.backends import Backend, BackendName
 from attnlab.attention.doctor.trial import Attend, Inputs, Trial
+from attnlab.attention.running import run_attention
 from attnlab.bench.workloads import Workload
 from attnlab.timing import median_seconds
 from attnlab.training.compiling import memory_bytes
 from attnlab.training.throughput import pair_flops
 
-_BOTH_PASSES = 3.5  # in forward passes: that has two matrix products, and the backward pass has five
+_BOTH_PASSES = 3.5  # in forward passes: the forward pass has two matmuls, and the backward pass five
 
 
 def backend_of(workload: Workload, requested: BackendName = "auto", per_query: bool = True) -> Backend:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.backends import Backend
+from attnlab.attention.stats import Stats
 from attnlab.models.config import Model
 
 type PerLayer = list[Float[np.ndarray, "heads *bins"] | None]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import reduce_weights
+from attnlab.attention.stats import Stats
 from attnlab.evaluation.maps import key_groups, select_queries
 from attnlab.kernels.tiling import Indices
 

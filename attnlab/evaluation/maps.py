@@ -13,10 +13,10 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt8
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import histogram, reduce_weights
 from attnlab.attention.parts import Part
+from attnlab.attention.stats import Stats
 from attnlab.data.batches import Batch
 from attnlab.evaluation.losses import read_batch
 from attnlab.evaluation.map_picture import TILE, draw_maps

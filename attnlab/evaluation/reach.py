@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.observing import histogram, reduce_weights
+from attnlab.attention.stats import Stats
 from attnlab.kernels.tiling import Indices
 
 # By the name of each measure, how many of a document's first keys it counts.

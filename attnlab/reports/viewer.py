@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.inputs import AttentionInputs
+from attnlab.attention.stats import Stats
 from attnlab.data.tokenizers import Ids, Tokenizer
 from attnlab.errors import InputError
 from attnlab.evaluation.links import Links, strongest
