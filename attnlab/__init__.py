@@ -5,7 +5,9 @@ from typing import Any
 
 # Imported on first use, so that the command line starts without JAX.
 _MODULES = {
-    "attention.attend": ("attend", "attention_weights", "Stats"),
+    "attention.attend": ("attend", "attention_weights"),
+    "attention.stats": ("Stats",),
+    "attention.cache.layers": ("CacheSpec", "new_cache"),
     "attention.documents": ("Queries",),
     "attention.flax_adapter": ("flax_attention_fn",),
     "attention.parts": ("Part", "Memory"),

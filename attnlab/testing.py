@@ -16,7 +16,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Int
 
 from attnlab.attention import reference
-from attnlab.attention.attend import Stats, attend
+from attnlab.attention.attend import attend
 from attnlab.attention.backends import BackendName
 from attnlab.attention.cache.layers import CacheSpec
 from attnlab.attention.doctor.trial import require_close
@@ -24,6 +24,7 @@ from attnlab.attention.documents import positions_in_documents
 from attnlab.attention.inputs import AttentionInputs, prepare
 from attnlab.attention.patterns import Pattern
 from attnlab.attention.promises import require_promises
+from attnlab.attention.stats import Stats
 from attnlab.errors import InputError
 from attnlab.models import cached
 from attnlab.models.build import abstract_model, build_model

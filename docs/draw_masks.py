@@ -26,7 +26,7 @@ VARIANTS = {
 figure = Figure(figsize=(12, 5.4), layout="constrained")
 for axes, (title, variant) in zip(figure.subplots(2, 5).flat, VARIANTS.items(), strict=True):
     workload = Workload(title, variant, 1, LENGTH, 1, 1, 8, jnp.float32)
-    seen = reference.weights(workload.call(workload.inputs()[0]))[0][0, 0] > 0
+    seen = reference.weights(workload.attention_inputs(workload.inputs()[0]))[0][0, 0] > 0
     axes.imshow(seen, cmap="Blues", vmin=-0.1, vmax=1.2)
     axes.set(xticks=[], yticks=[])
     axes.set_title(title, fontsize=10)

@@ -118,7 +118,7 @@ class Backend:
         if self.name in KERNELS and not any(part.same_start for part in call.parts):
             # A fused kernel reads none of these hints, and without them more patterns share a program.
             parts = tuple(dataclasses.replace(part, reach=None, within=None) for part in call.parts)
-            call = dataclasses.replace(call, parts=parts, mask=None, packed=False)
+            call = dataclasses.replace(call, parts=parts, standard_mask=None, packed=False)
         with self.running() as backend:
             found = both_passes(backend, call, d_out, **cotangents_of(through, q))
             return {name: np.asarray(value).astype(float) for name, value in found.items() if value is not None}

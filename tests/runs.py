@@ -53,7 +53,7 @@ def train(flags, workdir, *bindings):
 
 def evaluate(capsys, workdir, *flags):
     capsys.readouterr()
-    assert main(["eval", f"--model={workdir}", "--json", "--batch-size=3", *flags]) == 0, capsys.readouterr().err
+    assert main(["eval", f"--model={workdir}", "--json", "--batch-size=11", *flags]) == 0, capsys.readouterr().err
     return json.loads(capsys.readouterr().out)
 
 

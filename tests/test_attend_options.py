@@ -303,7 +303,7 @@ def abstract_inputs(pattern, **options):
 def test_a_known_mask_is_read_only_if_spans_cannot_express_it(mask, needs_pairs, standard):
     inputs = abstract_inputs(Full(), mask=mask)
     assert (inputs.full_scoring.mask is not None) == needs_pairs
-    assert inputs.mask == standard
+    assert inputs.standard_mask == standard
 
 
 def test_a_mask_that_moves_the_sinks_takes_back_their_promise_of_one_start():

@@ -13,8 +13,8 @@ from small_models import CAUSAL_VARIANTS, randomised, small
 import attnlab
 from attnlab import Alibi, Causal, Dilated, Linformer, Perceiver, Prefix, Rope, Strided, Window
 from attnlab.attention.cache import layers
+from attnlab.attention.cache.buffer import KVBuffer
 from attnlab.attention.cache.layers import CacheSpec
-from attnlab.attention.cache.rows import KVBuffer
 from attnlab.generation.layout import pad_left
 from attnlab.models import cached
 from attnlab.models.build import abstract_model
@@ -149,7 +149,7 @@ def test_a_cache_holds_no_more_than_it_must():
     a_token = 2 * 2 * 14 * 64 * 2
     assert cache_bytes() == 4096 * a_token == 7 * cache_bytes(kv_heads=2)
     assert cache_bytes(attention=Window(100, sinks=4)) == 104 * a_token
-    assert cache_bytes(attention=Widened(100)) == cache_bytes()  # a ring of its `size` would lose keys that it sees
+    assert cache_bytes(attention=Widened(100)) == 200 * a_token  # the ring follows its parts, and not its `size`
     assert cache_bytes("fp8") <= 0.54 * cache_bytes()
 
 

@@ -14,9 +14,9 @@ from small_models import randomised, small
 import attnlab
 from attnlab import Rope, Window, YarnScaling, testing
 from attnlab.attention import backends
-from attnlab.attention.attend import run_attention
 from attnlab.attention.documents import positions_in_documents
 from attnlab.attention.inputs import prepare
+from attnlab.attention.running import run_attention
 from attnlab.evaluation import maps
 from attnlab.evaluation.reach import measure_reach
 from attnlab.models.positions import AlibiScores

@@ -31,7 +31,7 @@ class AttentionInputs:
         top_k: if set, each query attends only to this many keys, those that score highest.
         known_offset: the first query's position, if it is a Python int that the shapes give.
         packed: whether the call was given segment ids.
-        mask: set if the spans are exactly this standard mask within each document.
+        standard_mask: set if the spans are exactly this standard mask within each document.
         sink_logits: each head's learned sink, in float32.
         traced_mask: a mask of which it is not yet known whether the spans express it. A backend is chosen as if they
             did, and the running program falls back on XLA if they do not.
@@ -46,7 +46,7 @@ class AttentionInputs:
     top_k: int | None = static(default=None)
     known_offset: int | None = static(default=None)
     packed: bool = static(default=False)
-    mask: StandardMask | None = static(default=None)
+    standard_mask: StandardMask | None = static(default=None)
     sink_logits: Float[Array, "heads"] | None = None
     traced_mask: TracedMask | None = None
 
@@ -145,9 +145,11 @@ def prepare(
         parts = tuple(dataclasses.replace(part, same_start=None) for part in parts)
     # A vendor's kernel takes query i to lie at key i. That is no restriction only where every query sees every key.
     is_self_attention = known_offset == 0 and query_segment_ids is None
-    sees_every_key = inputs.mask == StandardMask(causal=False) and not packed
-    standard_mask = inputs.mask if is_self_attention or sees_every_key else None
-    inputs = dataclasses.replace(inputs, parts=parts, known_offset=known_offset, packed=packed, mask=standard_mask)
+    sees_every_key = inputs.standard_mask == StandardMask(causal=False) and not packed
+    standard_mask = inputs.standard_mask if is_self_attention or sees_every_key else None
+    inputs = dataclasses.replace(
+        inputs, parts=parts, known_offset=known_offset, packed=packed, standard_mask=standard_mask
+    )
     if mask is None:
         return inputs
     return _with_mask(inputs, arguments.checked_mask(mask, (batch, heads, length, keys)), offset)
@@ -176,7 +178,7 @@ def assemble(
 ) -> AttentionInputs:
     """The half of `prepare` that a cache uses too. The keywords are those of `attend`.
 
-    The result's `mask` is the pattern's standard mask. The caller must drop it unless query i lies at key i.
+    The result's `standard_mask` is the pattern's. The caller must drop it unless query i lies at key i.
 
     Args:
         queries: where the queries lie among the keys.
@@ -213,7 +215,15 @@ def assemble(
     if sink_logits is not None:
         sink_logits = arguments.checked_sink_logits(sink_logits, heads)
     return AttentionInputs(
-        q, k, v, queries, tuple(parts), scoring, top_k=spans.top_k, mask=spans.standard_mask, sink_logits=sink_logits
+        q,
+        k,
+        v,
+        queries,
+        tuple(parts),
+        scoring,
+        top_k=spans.top_k,
+        standard_mask=spans.standard_mask,
+        sink_logits=sink_logits,
     )
 
 
@@ -236,11 +246,11 @@ def _with_mask(inputs: AttentionInputs, mask: masks.Mask, offset: Int[Array, ""]
     start, end, is_spans = masks.enclosing_spans(mask, inputs.k.shape[1])
     inputs = narrowed_to(inputs, start, end)
     if isinstance(is_spans, jax.core.Tracer):
-        return dataclasses.replace(inputs, traced_mask=TracedMask(PairMask(mask, offset), is_spans), mask=None)
+        return dataclasses.replace(inputs, traced_mask=TracedMask(PairMask(mask, offset), is_spans), standard_mask=None)
     if is_spans:
         return inputs
     scoring = dataclasses.replace(inputs.scoring, mask=PairMask(jnp.asarray(mask), offset))
-    return dataclasses.replace(inputs, scoring=scoring, mask=None)
+    return dataclasses.replace(inputs, scoring=scoring, standard_mask=None)
 
 
 def narrowed_to(inputs: AttentionInputs, start: masks.Bound, end: masks.Bound) -> AttentionInputs:
@@ -250,8 +260,8 @@ def narrowed_to(inputs: AttentionInputs, start: masks.Bound, end: masks.Bound) -
     parts = tuple(masks.narrowed(part, start, end) for part in inputs.parts)
     standard_mask = None
     if inputs.known_offset == 0:
-        standard_mask = masks.narrowed_standard_mask(inputs.mask, start, end, inputs.k.shape[1])
-    return dataclasses.replace(inputs, parts=parts, mask=standard_mask)
+        standard_mask = masks.narrowed_standard_mask(inputs.standard_mask, start, end, inputs.k.shape[1])
+    return dataclasses.replace(inputs, parts=parts, standard_mask=standard_mask)
 
 
 class Spans(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from attnlab.attention.backends import Backend
-from attnlab.evaluation.by_layer import ByLayer
 from attnlab.attention.stats import Stats
+from attnlab.evaluation.by_layer import ByLayer
 from attnlab.models.config import Model
 
 type PerLayer = list[Float[np.ndarray, "heads *bins"] | None]
@@ -24,7 +24,7 @@ class HeadSums(NamedTuple):
     """One layer's statistics, reduced over the queries that count."""
 
     totals: dict[str, Float[Array, "heads *bins"]]  # each measure's sum over queries
-    counts: dict[str, Float[Array, ""]]  # the number of queries in each of those sums
+    counts: dict[str, Float[Array, "heads"]]  # the number of queries in each of those sums
     backend: Backend | None
     max_logit: Float[Array, "heads"] | None = None  # a maximum, not a sum. None where the backend does not give it
 
@@ -37,10 +37,8 @@ def sum_heads(config: Model, stats: Mapping[str, Stats], scored: Bool[Array, "ba
     """
 
     def sum_layer(layer_stats: Stats) -> HeadSums:
-        counted = layer_stats.visible > 0
-        if config.shape == "decoder" and counted.shape == scored.shape:
-            counted &= scored
-        return _sum_layer(layer_stats, counted)
+        is_decoders_output = config.shape == "decoder" and layer_stats.visible.shape == scored.shape
+        return _sum_layer(layer_stats, scored[:, None] if is_decoders_output else True)
 
     return ByLayer.map(sum_layer, stats, together=config.scans_layers)
 
@@ -82,13 +80,16 @@ def mean_over_heads(per_layer: Iterable[Float[np.ndarray, "heads"] | None]) -> f
     return float(np.concatenate(present).mean()) if present else None
 
 
-def _sum_layer(stats: Stats, counted: Bool[Array, "batch queries"]) -> HeadSums:
+def _sum_layer(stats: Stats, may_count: Bool[Array, "batch 1 queries"] | bool) -> HeadSums:
+    visible = stats.visible[:, None] if stats.visible_by_head is None else stats.visible_by_head
+    counted = may_count & (visible > 0)
     measures = {"entropy_bits": stats.entropy, "entropy_share": stats.entropy_share, **(stats.observed or {})}
     masks = dict.fromkeys(measures, counted)
-    masks["entropy_share"] = counted & (stats.visible > 1)  # with one key, the largest possible entropy is 0
+    masks["entropy_share"] = counted & (visible > 1)  # with one key, the largest possible entropy is 0
 
     totals = {name: _masked(values, masks[name], 0).sum(axis=(0, 2)) for name, values in measures.items()}
-    counts = {name: mask.sum() for name, mask in masks.items()}
+    heads = stats.entropy.shape[1]
+    counts = {name: jnp.broadcast_to(mask.sum(axis=(0, 2)), heads) for name, mask in masks.items()}
     if stats.max_logit is None:
         return HeadSums(totals, counts, stats.backend)
     max_logit = _masked(stats.max_logit, counted, -jnp.inf).max(axis=(0, 2))
@@ -96,11 +97,11 @@ def _sum_layer(stats: Stats, counted: Bool[Array, "batch queries"]) -> HeadSums:
 
 
 def _masked(
-    values: Float[Array, "batch heads queries *bins"], counted: Bool[Array, "batch queries"], fill: float
+    values: Float[Array, "batch heads queries *bins"], counted: Bool[Array, "batch #heads queries"], fill: float
 ) -> Float[Array, "batch heads queries *bins"]:
     """Replaces the values of queries that do not count. Multiplying by 0 would keep a padding query's NaN."""
-    head_and_bin_axes = (1, *range(3, values.ndim))
-    return jnp.where(jnp.expand_dims(counted, head_and_bin_axes), values.astype(jnp.float32), fill)
+    bin_axes = range(3, values.ndim)
+    return jnp.where(jnp.expand_dims(counted, bin_axes), values.astype(jnp.float32), fill)
 
 
 def _maximum(first: Array, second: Array) -> Array | np.ndarray:
@@ -108,8 +109,8 @@ def _maximum(first: Array, second: Array) -> Array | np.ndarray:
 
 
 def _layer_means(sums: HeadSums) -> dict[str, np.ndarray | None]:
-    means = {name: np.asarray(total) / max(float(sums.counts[name]), 1) for name, total in sums.totals.items()}
+    means = {name: (np.asarray(total).T / np.maximum(sums.counts[name], 1)).T for name, total in sums.totals.items()}
     if sums.max_logit is not None:
         means["max_logit"] = np.asarray(sums.max_logit)
-    counted_any_query = sums.counts["entropy_bits"] > 0
+    counted_any_query = np.any(sums.counts["entropy_bits"])
     return {name: values if counted_any_query else None for name, values in means.items()}

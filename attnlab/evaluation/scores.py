@@ -187,8 +187,8 @@ def _accumulate(totals: _Totals | None, batch: _Totals | None) -> _Totals | None
     on_host: _Totals = jax.tree.map(lambda x: np.asarray(x, np.float64), batch)
     if totals is None:
         return on_host
-    added = jax.tree.map(np.add, totals._replace(heads={}), on_host._replace(heads={}))
-    return added._replace(heads=combine(totals.heads, on_host.heads))
+    added = jax.tree.map(np.add, totals, on_host)
+    return added._replace(heads=combine(totals.heads, on_host.heads))  # the largest logits do not add
 
 
 def _scores_of(totals: _Totals) -> Scores:

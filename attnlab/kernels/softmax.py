@@ -177,7 +177,7 @@ def merge(results: Sequence[Result]) -> Result:
         return results[0]
     stacked_lse = jax.tree.map(lambda *x: jnp.stack(x), *(result.lse for result in results))
     lses, remainders = SplitLse.parts_of(stacked_lse)
-    highest = lses.max(axis=0)
+    highest = lax.stop_gradient(lses.max(axis=0))  # the result does not depend on it
     from_highest = lses - highest if remainders is None else lses - highest + remainders
     log_total = jnp.log2(jnp.exp2(from_highest).sum(axis=0))
     log_fractions = from_highest - log_total

@@ -8,10 +8,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention import selection
-from attnlab.attention.attend import Stats, run_attention
 from attnlab.attention.cache.layers import CacheSpec, LayerCache, new_cache
 from attnlab.attention.inputs import check_pattern_while_tracing, prepare
 from attnlab.attention.patterns import Causal, Full, Pattern
+from attnlab.attention.running import run_attention
+from attnlab.attention.stats import Stats
 from attnlab.errors import InputError
 from attnlab.models.config import Model
 from attnlab.models.context import Context

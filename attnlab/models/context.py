@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.documents import positions_in_documents
 from attnlab.attention.inputs import AttentionInputs
+from attnlab.attention.stats import Stats
 from attnlab.errors import InputError
 from attnlab.kernels.scoring import static
 

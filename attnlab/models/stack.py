@@ -114,12 +114,13 @@ class Stack(nnx.Module):
         first_group = self.blocks[repeat.first : repeat.first + repeat.period]
         graphdef, tied, stacked = nnx.split(first_group, lambda path, _: path in repeat.tied_paths, ...)
 
+        apply_block: Callable
         if repeat.period == 1:  # the loop itself keeps the blocks' backward passes apart
             apply_block = jax.checkpoint(Block.__call__, policy=self._remat_policy, prevent_cse=False)
         else:
             apply_block = jax.checkpoint(_apply_behind_barrier, policy=self._remat_policy)
 
-        def apply_group(x: Activations, inputs: tuple[Any, Int[Array, ""]]) -> tuple[Activations, list[BlockReports]]:
+        def apply_group(x: Activations, inputs: tuple[Any, Array]) -> tuple[Activations, list[BlockReports]]:
             weights, first_index = inputs
             reports = []
             for offset, block in enumerate(nnx.merge(graphdef, tied, shard_weights(weights))):
@@ -131,7 +132,7 @@ class Stack(nnx.Module):
         x, stacked_reports = jax.lax.scan(apply_group, x, (stacked, first_indices))
         arrays, structure = jax.tree.flatten(stacked_reports)
         by_array = [jnp.unstack(array) for array in arrays]
-        groups = (structure.unflatten([layers[n] for layers in by_array]) for n in range(repeat.count))
+        groups = (jax.tree.unflatten(structure, [layers[n] for layers in by_array]) for n in range(repeat.count))
         return x, [report for group in groups for report in group]
 
     @property

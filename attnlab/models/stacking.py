@@ -38,15 +38,16 @@ class LayerStacking:
         if not enabled:
             return cls(nnx.graphdef(model), {})
         model = nnx.clone(model)
-        groups = {}
-        for stack_path, stack in [pair for pair in nnx.iter_modules(model) if isinstance(pair[1], Stack)]:
+        groups: dict[Any, Any] = {}
+        stacks = [(path, module) for path, module in nnx.iter_modules(model) if isinstance(module, Stack)]
+        for stack_path, stack in stacks:
             stack.repeats = _find_repeats(stack)
             for repeat in stack.repeats:
                 for paths in _weight_groups(stack, repeat):
                     full_paths = tuple((*stack_path, "blocks", *path) for path in paths)
                     groups[full_paths[0]] = full_paths
                 for index in repeat.layers[repeat.period :]:
-                    stack.blocks[index] = None
+                    stack.blocks[index] = None  # type: ignore[assignment]
         return cls(nnx.graphdef(model), groups)
 
     def can_stack(self, weights: Weights) -> bool:
@@ -79,7 +80,7 @@ class LayerStacking:
                     arrays, structure = jax.tree.flatten(flat[path])
                     layers = [_unstacked(array) for array in arrays]
                     for index, each in enumerate(paths):
-                        flat[each] = structure.unflatten([of_array[index] for of_array in layers])
+                        flat[each] = jax.tree.unflatten(structure, [of_array[index] for of_array in layers])
                     _delete(arrays, consume)
 
         return self._map_weights(unstack_weights, tree)
@@ -151,7 +152,7 @@ def _repetitions(signatures: Sequence[Any], period: int) -> int:
     return count
 
 
-def _variables(node: Any) -> list[tuple[WeightPath, nnx.Variable]]:
+def _variables(node: Any) -> list[tuple[tuple, nnx.Variable]]:
     return [(path, value) for path, value in nnx.iter_graph(node) if isinstance(value, nnx.Variable)]
 
 

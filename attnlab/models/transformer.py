@@ -8,9 +8,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attnlab.attention.arguments import keywords_of, refuse_options
-from attnlab.attention.attend import Stats
 from attnlab.attention.cache.layers import CacheSpec
 from attnlab.attention.documents import as_int32, checked_ids
+from attnlab.attention.stats import Stats
 from attnlab.errors import InputError
 from attnlab.models.blocks import Activations, Block, BlockReports
 from attnlab.models.config import Model

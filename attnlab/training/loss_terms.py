@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.attend import Stats
+from attnlab.attention.stats import Stats
 from attnlab.checking import check_types
 from attnlab.errors import InputError
 from attnlab.evaluation.heads import sum_heads
@@ -107,7 +107,6 @@ class EntropyLoss(LossTerm):
             stats = {name: each._replace(entropy=(each.entropy - self.target) ** 2) for name, each in stats.items()}
         total = count = jnp.zeros(())
         for group in sum_heads(inputs.config, stats, inputs.scored).stacked:  # the queries whose entropy is logged
-            by_layer_and_head = group.totals["entropy_bits"]
-            total += by_layer_and_head.sum()
-            count += by_layer_and_head.shape[1] * group.counts["entropy_bits"].sum(dtype=jnp.float32)
+            total += group.totals["entropy_bits"].sum()
+            count += group.counts["entropy_bits"].sum(dtype=jnp.float32)
         return total, count

@@ -101,7 +101,7 @@ def load_state(compiled: CompiledStep, run: Run, step: int) -> tuple[State, int,
 
 def _initial_state_on_mesh(compiled: CompiledStep, base_weights: Weights) -> State:
     initialise = functools.partial(initial_state, compiled.spec)
-    seed = np.int32(compiled.plan.experiment.training.seed)
+    seed: Any = np.int32(compiled.plan.experiment.training.seed)
     shardings = shardings_of(compiled.unstacked_shapes)
     if compiled.plan.experiment.model.scans_layers and not base_weights:
         # One program would compile every layer's random draws. Run eagerly, all layers share a few small programs.

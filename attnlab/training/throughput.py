@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, Float
 
-from attnlab.attention.attend import Stats
+from attnlab.attention.stats import Stats
 from attnlab.evaluation.by_layer import ByLayer
 from attnlab.models.config import Model
 

@@ -62,7 +62,7 @@ class CuDnn(KernelBackend):
             return "serves no score_mod, no bias, and only a positive scale"
         if inputs.scoring.dropout is not None:
             return "does not serve dropout"  # its own dropout would drop other weights than the other backends do
-        if inputs.mask is None:
+        if inputs.standard_mask is None:
             return "serves Full, and in self-attention Causal and a causal Window without sinks"
         if (split := Split.of(inputs)) and split.queries:
             return "does not split sequences among devices"
@@ -78,11 +78,11 @@ class CuDnn(KernelBackend):
         )
 
     def kernel(self, inputs: AttentionInputs, part: Part) -> Kernel:
-        assert inputs.mask is not None
+        assert inputs.standard_mask is not None
         max_segments = self._max_segments(inputs)
         kernel: Kernel = cudnn.CuDnn(
-            causal=inputs.mask.causal,
-            window=inputs.mask.window,
+            causal=inputs.standard_mask.causal,
+            window=inputs.standard_mask.window,
             max_segments=max_segments,
             fallback=self.fallback.kernel(inputs, part),
         )

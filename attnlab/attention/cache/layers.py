@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, Int
 from attnlab.attention import arguments
 from attnlab.attention.backends import BackendName
 from attnlab.attention.cache import reading
+from attnlab.attention.cache.buffer import KVBuffer
 from attnlab.attention.cache.reading import KVView
-from attnlab.attention.cache.rows import KVBuffer
 from attnlab.attention.documents import Queries
 from attnlab.attention.inputs import AttentionInputs, assemble, spans_of
 from attnlab.attention.learned_sinks import with_sink
@@ -110,7 +110,7 @@ class LayerCache:
         arguments.check_value_widths(inputs.parts, v)
 
         # A cache may be read in several pieces, so the sink joins once, after them all.
-        over_keys = dataclasses.replace(inputs, mask=None, sink_logits=None)
+        over_keys = dataclasses.replace(inputs, standard_mask=None, sink_logits=None)
         result = with_sink(self._write_and_attend(over_keys, new, first_new, backend), inputs.sink_logits)
         # Traced code cannot raise, so a cache that has overflowed gives NaN.
         return jnp.where(self.length <= self.capacity, result.out, jnp.nan), Stats.of(result, inputs)

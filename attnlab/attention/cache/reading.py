@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from attnlab.attention import selection
 from attnlab.attention.backends import BackendName
-from attnlab.attention.cache.rows import KVBuffer
+from attnlab.attention.cache.buffer import KVBuffer
 from attnlab.attention.inputs import AttentionInputs
 from attnlab.attention.parts import Memory, Part
 from attnlab.attention.running import run_attention

@@ -151,10 +151,10 @@ class CallKind:
 
 
 def _pattern_and_reach(inputs: AttentionInputs) -> tuple[PatternName, int | None]:
-    if inputs.mask is not None:
-        if inputs.mask.window:
-            return "window", inputs.mask.window
-        return ("causal" if inputs.mask.causal else "full"), None
+    if inputs.standard_mask is not None:
+        if inputs.standard_mask.window:
+            return "window", inputs.standard_mask.window
+        return ("causal" if inputs.standard_mask.causal else "full"), None
     if (step := max(part.step for part in inputs.parts)) > 1:
         return "strided", step
     return "spans", inputs.parts[0].reach

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.cache.layers import CacheSpec
 from attnlab.attention.patterns import Pattern
+from attnlab.attention.stats import Stats
 from attnlab.models.context import Context
 from attnlab.plugins import Plugin
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attnlab.attention.attend import Stats
+from attnlab.attention.stats import Stats
 from attnlab.errors import InputError
 from attnlab.models.context import Context, StateSlot
 from attnlab.models.mixers.base import Aux

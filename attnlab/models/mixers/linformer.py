@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention.attend import Stats
 from attnlab.attention.cache.layers import CacheSpec, LayerCache, new_cache
 from attnlab.attention.documents import Queries, search_rows
 from attnlab.attention.parts import Memory, Part
 from attnlab.attention.patterns import Window
+from attnlab.attention.stats import Stats
 from attnlab.checking import check_types
 from attnlab.errors import InputError, require_at_least
 from attnlab.models.attention import Attention
