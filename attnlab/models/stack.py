@@ -112,7 +112,8 @@ class Stack(nnx.Module):
     ) -> tuple[Activations, list[BlockReports]]:
         """Applies all the blocks of a repeat, while tracing only one group of them."""
         first_group = self.blocks[repeat.first : repeat.first + repeat.period]
-        graphdef, tied, stacked = nnx.split(first_group, lambda path, _: path in repeat.tied_paths, ...)
+        graphdef, *states = nnx.split(first_group, lambda path, _: path in repeat.tied_paths, ...)
+        tied, stacked = states
 
         apply_block: Callable
         if repeat.period == 1:  # the loop itself keeps the blocks' backward passes apart
