@@ -176,7 +176,7 @@ def traced_step(card, sizes, **settings):
         traced = jax.jit(lambda *arguments: train_step(spec, *arguments)).trace(
             state, Batch(ids, ids, ids, ids > 0), 0, 0
         )
-        return traced, traced.out_info[1].heads["layer_0"].backend
+        return traced, traced.out_info[1].heads.stacked[0].backend
 
 
 def test_alibi_on_several_tpu_chips_runs_on_the_kernel_that_the_step_names():

@@ -422,7 +422,7 @@ def shortened(queries):
 )
 def test_the_standard_mask_follows_the_parts_and_not_the_type(pattern, standard):
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("data",))):  # so that nothing is computed
-        assert abstract_inputs(pattern).mask == standard
+        assert abstract_inputs(pattern).standard_mask == standard
 
 
 def sinks_before_a_window(queries):

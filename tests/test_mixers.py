@@ -86,9 +86,6 @@ def test_statistics_keep_their_own_layers_names():
 
 def returning(result):
     class Faulty(attnlab.Mixer):
-        def __init__(self, config, *, rngs):
-            pass
-
         def __call__(self, x, context):
             return result(x)
 

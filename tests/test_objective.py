@@ -125,7 +125,7 @@ def test_an_algorithm_gets_its_mask_and_the_loss_and_only_a_rate_that_it_reads_i
 
     result = update({"a": 1.0, "b": 1.0}, {"a": 1.0, "b": 2.0})
     np.testing.assert_allclose([result.params["a"], result.params["b"]], expected, 1e-6)
-    assert result.learning_rate == rate and not optimizer.is_elementwise and attnlab.Optimizer().is_elementwise
+    assert result.learning_rate == rate and optimizer.is_elementwise == (algorithm == "lion")
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,7 @@ from jaxtyping import Array, Float
 
 from attnlab.kernels import softmax
 from attnlab.kernels.interface import Cotangents, Result, SplitLse
-from attnlab.kernels.softmax import FLOOR, MASK_VALUE, SoftmaxState
-
-_UNDERFLOW = -1e3  # the logarithm of a weight of 0, but small enough to multiply by any cotangent
+from attnlab.kernels.softmax import FLOOR, MASK_VALUE, UNDERFLOW, SoftmaxState
 
 
 def with_sink(result: Result, sink_logits: Float[Array, "heads"] | None) -> Result:
@@ -25,8 +23,8 @@ def with_sink(result: Result, sink_logits: Float[Array, "heads"] | None) -> Resu
     # This is the online softmax's last step, in which all the keys together count as one logit, their log-sum-exp.
     running_max = lax.stop_gradient(jnp.maximum(lse, sink))
     x_keys = lse - running_max if remainder is None else lse - running_max + remainder
-    x_keys = jnp.maximum(x_keys, _UNDERFLOW)
-    x_sink = jnp.maximum(sink - running_max, _UNDERFLOW)
+    x_keys = jnp.maximum(x_keys, UNDERFLOW)
+    x_sink = jnp.maximum(sink - running_max, UNDERFLOW)
     p_keys = jnp.exp2(x_keys)
     p_sink = jnp.exp2(x_sink)
     state = SoftmaxState(

@@ -22,7 +22,7 @@ LN_2 = math.log(2)
 # no key. Both are finite, so that 0 * score is never NaN.
 FLOOR = -1e20
 MASK_VALUE = -1e30
-_UNDERFLOW = -1e3  # the logarithm of a weight of 0, but small enough to multiply by any cotangent
+UNDERFLOW = -1e3  # the logarithm of a weight of 0, but small enough to multiply by any cotangent
 
 
 class SoftmaxState(NamedTuple):
@@ -75,7 +75,7 @@ def only_step(scores: Float[Array, "*queries keys"]) -> tuple[Float[Array, "*que
     """The unnormalised weights and the state, from all of each query's base-2 scores. Ordinary autodiff applies."""
     # The output, the log-sum-exp and the entropy are the same whatever is subtracted here, so it needs no gradient.
     running_max = lax.stop_gradient(jnp.maximum(scores.max(axis=-1), FLOOR))
-    x = jnp.maximum(scores - per_row(running_max, scores), _UNDERFLOW)
+    x = jnp.maximum(scores - per_row(running_max, scores), UNDERFLOW)
     p = jnp.exp2(x)
     return p, SoftmaxState(running_max, p.sum(axis=-1), (p * x).sum(axis=-1))
 
@@ -131,7 +131,7 @@ def score_gradient(p: Array, log_p: Array, dp: Array, delta: Array, d_entropy: A
     """
     if d_entropy is None:
         return p * (dp - delta)
-    return p * (dp - (delta + d_entropy * jnp.maximum(log_p, _UNDERFLOW)))
+    return p * (dp - (delta + d_entropy * jnp.maximum(log_p, UNDERFLOW)))
 
 
 def backward_step(

@@ -96,10 +96,10 @@ def load_state(compiled: CompiledStep, run: Run, step: int) -> tuple[State, int,
         shapes = compiled.unstacked_shapes
         step, items = run.restore({WEIGHTS: shapes.weights, OPTIMIZER: shapes.optimizer}, step)
         return State(items[WEIGHTS], items[OPTIMIZER], frozen=base_weights), step, base_record
-    return _initial_state_on_mesh(compiled, base_weights), 0, base_record
+    return initial_state_on_mesh(compiled, base_weights), 0, base_record
 
 
-def _initial_state_on_mesh(compiled: CompiledStep, base_weights: Weights) -> State:
+def initial_state_on_mesh(compiled: CompiledStep, base_weights: Weights) -> State:
     initialise = functools.partial(initial_state, compiled.spec)
     seed: Any = np.int32(compiled.plan.experiment.training.seed)
     shardings = shardings_of(compiled.unstacked_shapes)

@@ -60,6 +60,9 @@ class Mixer(nnx.Module):
     Only `__call__` is required. With `init_state` and `extend` too, generation reads each token once.
     """
 
+    def __init__(self, config: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
+        """A mixer that has no weights and no settings needs no constructor of its own."""
+
     def __call__(
         self, x: Float[Array, "batch length width"], context: Context
     ) -> tuple[Float[Array, "batch length width"], Stats | Aux | None]:

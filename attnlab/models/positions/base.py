@@ -29,8 +29,8 @@ class PositionEncoding(nnx.Module):
     # Set this if it has no value past `Model.max_length`, so that generation stops there.
     ends_at_max_length: ClassVar[bool] = False
 
-    def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
-        pass
+    def __init__(self, config: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
+        """An encoding that has no weights and no settings needs no constructor of its own."""
 
     def embed(self, x: Float[Array, "batch length width"], positions: Int[Array, "#batch length"]) -> Array:
         """Acts on the token embeddings, before the first block."""
