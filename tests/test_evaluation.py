@@ -474,3 +474,11 @@ def test_a_task_is_a_training_source_and_a_test(tmp_path, capsys):
     )
     assert tasks["recall"]["lengths"][0]["accuracy"] > 0.9 and tasks["recall"]["chance"] == 1 / 26
     assert "needs a sequence of 46" in tasks["passkey"]["lengths"][0]["unsupported"]
+
+
+def test_a_head_that_a_mask_leaves_no_key_does_not_count_that_query():
+    visible = np.array([[[4, 4], [4, 0]]])
+    entropy = np.array([[[1.0, 2.0], [1.5, 0.0]]])
+    stats = {"layer_0": attnlab.Stats(entropy, entropy, visible.max(axis=1), visible_by_head=visible)}
+    sums = jax.jit(lambda: heads.sum_heads(Model(), stats, np.ones((1, 2), bool)))()
+    np.testing.assert_allclose(heads.head_means(jax.device_get(sums))["entropy_bits"], [[1.5, 1.5]])

@@ -84,3 +84,13 @@ def test_they_match_one_process_through_a_preemption_and_a_kill(pair, project, f
     [scores] = [json.loads(line) for line in outputs[0].splitlines() if line.startswith("{")]
     assert scores["loss"] == pytest.approx(metrics(finished)[-1]["validation_loss"], abs=1e-4)
     assert "loss" not in outputs[1]
+
+
+@pytest.mark.thorough
+def test_a_deep_model_is_made_stacked_and_saved_on_both(pair, project, tmp_path):
+    settings = "Model.layers=14", "STEPS=3"
+    for process in pair("train.py", *project, f"--workdir={tmp_path / 'two'}", *sets(*settings), MESH):
+        messages = process.communicate(timeout=200)[1]
+        assert process.returncode == 0, messages
+    assert train(project, tmp_path / "one", *settings, "Model.scan_layers=False") == 0
+    np.testing.assert_allclose(losses(tmp_path / "two"), losses(tmp_path / "one"), atol=1e-4)

@@ -55,7 +55,8 @@ def _checksum_on_devices(arrays: list[Array]) -> UInt32[Array, ""]:
     total: Any = np.uint32(0)
     first_index = 0
     for x in arrays:
-        total = _add_array(total, x, np.uint32(first_index % 2**32))
+        # Each sum is waited for. With dozens of collectives queued at once, XLA's CPU runtime deadlocks.
+        total = _add_array(total, x, np.uint32(first_index % 2**32)).block_until_ready()
         first_index += x.size
     return total
 

@@ -26,6 +26,7 @@ from attnlab.training.step import Metrics, State, StepSpec, initial_state, train
 
 MEMORY_ADVICE = (
     "These help: a higher Training.accumulation, Model.remat=True or 'full', Model.mlp_chunk, "
+    "Model.scan_layers=False together with remat, "
     "Model.dtype='bfloat16', MESH with an 'fsdp' or 'context' axis, or a lower BATCH_SIZE or SEQ_LEN. "
     "--dry-run shows what a step needs."
 )
