@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from runs import make_project
+from runs import make_project, sets
 
 import attnlab
 from attnlab.attention import backends
@@ -76,6 +76,15 @@ def test_a_wrong_result_is_not_timed(fault):
 
     with pytest.raises(AssertionError, match=f"the {fault} differs"):
         AttentionTrial(workload("window"), wrong).run()
+
+
+@pytest.mark.thorough
+def test_a_scanned_model_is_timed_on_a_mesh(tmp_path):
+    settings = sets("Model.layers=2", "Model.scan_layers=True", "MESH={'data': 1, 'fsdp': 2}")
+    flags = [*settings, "--only", "training", "evaluation", f"--out={tmp_path / 'out'}"]
+    assert main(["bench", *make_project(tmp_path), *flags]) == 0
+    results = json.loads((tmp_path / "out" / "bench.json").read_text())
+    assert results["evaluation"]["tokens_per_second"] == 8 * 4 * 32 and results["training"]["peak_mb"] > 0
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from attnlab.data.sources import Source
 from attnlab.data.writer import RECORD, write_tokens
 from attnlab.evaluation.scores import Scorer
 from attnlab.models.build import build_model
+from attnlab.models.stacking import LayerStacking
 from attnlab.models.weights import weights_of
 from attnlab.sharding.mesh import make_mesh
+from attnlab.sharding.placement import place_weights
 from attnlab.storage.checkpoints import Saver
 from attnlab.storage.runs import Run
 from attnlab.testing import check_matches_reference
@@ -59,7 +60,8 @@ class TrainingTrial:
         with jax.set_mesh(self.mesh):
             self.compiled = CompiledStep(self.plan, self.mesh)
             self.compiled.require_memory()
-            self.state, _, _ = load_state(self.compiled, Run(Path()), 0)
+            state, _, _ = load_state(self.compiled, Run(Path()), 0)
+            self.state = self.compiled.spec.stacking.stack(state, consume=True)
 
     def run(self) -> dict[str, Any]:
         steps = self.plan.experiment.training.log_every * _LOGGED_STEPS
@@ -80,8 +82,10 @@ def _time_evaluation(plan: Plan) -> dict[str, Any]:
     """Times scoring with entropy, on as many rows as eight steps train on."""
     training = plan.experiment.training
     model = build_model(plan.experiment.model)
-    scorer = Scorer(nnx.graphdef(model), make_mesh(training.mesh, plan.experiment.work), plan.tokenizer.byte_lengths)
-    weights = weights_of(model)
+    mesh = make_mesh(training.mesh, plan.experiment.work)
+    stacking = LayerStacking.of(model, model.config.scans_layers)
+    scorer = Scorer(stacking.graphdef, mesh, plan.tokenizer.byte_lengths)
+    weights = stacking.stack(place_weights(mesh, weights_of(model)))
     rows = min(8 * training.batch_size, len(plan.training_rows))
     seconds = median_seconds(lambda: scorer(weights, plan.training_rows, training.microbatch_size, rows), _on_host)
     return {"tokens_per_second": rows * plan.experiment.objective.seq_len / seconds}
