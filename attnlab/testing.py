@@ -139,10 +139,11 @@ def check_no_document_leak(model: Transformer, length: int = 96) -> None:
 def check_cache(model: Transformer, length: int = 96) -> None:
     """If the model has a cache, reading through it as generation does gives what reading the whole text gives.
 
-    Two prompts of unequal length are read in two chunks, and then the rest a token at a time.
+    Two prompts of unequal length are read in two chunks, and then the rest a token at a time. A model that has outputs
+    for only its last positions, as Perceiver AR has, is skipped, since the two ways begin those at different tokens.
     """
     config = model.config
-    if not cached.has_cache(model) or config.traits.max_outputs:  # with few outputs, the two ways share too few
+    if not cached.has_cache(model) or config.traits.max_outputs:
         return
     tokens = np.random.default_rng(0).integers(model.vocabulary.size, size=(2, length))
     text = Padded(jnp.asarray(tokens), jnp.array([[0], [length // 7 | 1]]))

@@ -58,7 +58,11 @@ class Stats(NamedTuple):
         return self.lse if self.lse_remainder is None else SplitLse(self.lse, self.lse_remainder)
 
     @property
+    def key_counts(self) -> Int[Array, "batch #heads queries"]:
+        """How many keys each query sees, in a shape that broadcasts against `entropy`."""
+        return self.visible[:, None] if self.visible_by_head is None else self.visible_by_head
+
+    @property
     def entropy_share(self) -> Float[Array, "batch heads queries"]:
         """The entropy as a fraction of its maximum, log2(visible). It is 0 where a query has no choice of keys."""
-        visible = self.visible[:, None] if self.visible_by_head is None else self.visible_by_head
-        return self.entropy / jnp.log2(jnp.maximum(visible, 2))
+        return self.entropy / jnp.log2(jnp.maximum(self.key_counts, 2))

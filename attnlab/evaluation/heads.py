@@ -81,11 +81,10 @@ def mean_over_heads(per_layer: Iterable[Float[np.ndarray, "heads"] | None]) -> f
 
 
 def _sum_layer(stats: Stats, may_count: Bool[Array, "batch 1 queries"] | bool) -> HeadSums:
-    visible = stats.visible[:, None] if stats.visible_by_head is None else stats.visible_by_head
-    counted = may_count & (visible > 0)
+    counted = may_count & (stats.key_counts > 0)
     measures = {"entropy_bits": stats.entropy, "entropy_share": stats.entropy_share, **(stats.observed or {})}
     masks = dict.fromkeys(measures, counted)
-    masks["entropy_share"] = counted & (visible > 1)  # with one key, the largest possible entropy is 0
+    masks["entropy_share"] = counted & (stats.key_counts > 1)  # with one key, the largest possible entropy is 0
 
     totals = {name: _masked(values, masks[name], 0).sum(axis=(0, 2)) for name, values in measures.items()}
     heads = stats.entropy.shape[1]

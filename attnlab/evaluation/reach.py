@@ -48,11 +48,10 @@ def measure_reach(inputs: AttentionInputs, stats: Stats) -> dict[str, Float[Arra
     weighted_distance = on_all_keys[..., 0]
     profile = on_all_keys[..., profile_start:]
     total_weight = profile.sum(axis=-1)  # less than 1 if a sink logit takes the rest
-    visible = stats.visible[:, None] if stats.visible_by_head is None else stats.visible_by_head
     return {
         "mean_distance": weighted_distance / jnp.where(total_weight > 0, total_weight, 1),
         **{name: on_tokens[..., index] for index, name in enumerate(_FIRST_KEYS, start=1)},
-        "kl_from_uniform_bits": jnp.log2(jnp.maximum(visible, 1)) - stats.entropy,
+        "kl_from_uniform_bits": jnp.log2(jnp.maximum(stats.key_counts, 1)) - stats.entropy,
         "distance_profile": profile,
     }
 
